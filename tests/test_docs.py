@@ -1,0 +1,74 @@
+"""The manual describes the scripts as they are."""
+
+import importlib
+import re
+import shlex
+
+import pytest
+import torch.distributed.run
+from helpers import ROOT, TINY, run, settings
+
+pytestmark = pytest.mark.quick
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Flags of the other programs that the docs use: horovodrun, pip, sbatch and the benchmarks.
+THEIRS = {"--gloo", "--mpi", "--check-build", "--nodes", "--ntasks-per-node", "--gpus-per-node", "--repeats"}
+
+
+def flags_in(text):
+    return {flag.replace("_", "-") for flag in re.findall(r"(?<![\w-])--[a-z][\w-]*", text)}
+
+
+def flags_of(script):
+    return set(importlib.import_module(script).Config._parser(None)._option_string_actions)
+
+
+def torchruns_flags():
+    return set(torch.distributed.run.get_args_parser()._option_string_actions)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_documented_flag_exists(page):
+    scripts = {page.stem, "gpt_ddp"} if page.stem in TINY else TINY
+    known = THEIRS.union(torchruns_flags(), *map(flags_of, scripts))
+    assert not flags_in(page.read_text("utf-8")) - known
+
+
+@pytest.mark.parametrize("script", TINY)
+def test_every_documented_command_is_accepted(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "paddlenlp.json").write_text("{}")
+    texts = [page.read_text("utf-8") for page in PAGES] + [importlib.import_module(script).__doc__]
+    launch = rf"^ *(?:python|torchrun|horovodrun|srun) .*\b{script}\.py(.*)"
+    commands = re.findall(launch, "\n".join(texts).replace("\\\n", " "), re.M)
+    assert len(commands) > 5
+    for arguments in commands:
+        assert settings(*shlex.split(arguments, comments=True), script=script).preset
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_table_of_paddlenlps_keys_is_complete():
+    config, page = importlib.import_module("llama_fsdp").Config, (ROOT / "docs" / "llama_fsdp.md").read_text("utf-8")
+    assert not [key for key in (*config.ALIASES, *config.NO_EFFECT) if f"`{key}`" not in page]
+
+
+@pytest.mark.parametrize("script", TINY)
+def test_torchrun_passes_every_flag_on(script):
+    """It rejects as ambiguous any that is a prefix of two of its own."""
+    flags = [spelling for flag in flags_of(script) for spelling in (flag, flag[:2] + flag[2:].replace("-", "_"))]
+    assert torch.distributed.run.get_args_parser().parse_args(["script.py", *flags]).training_script_args == flags
+
+
+@pytest.mark.parametrize("script", TINY)
+def test_help_is_grouped_and_gives_the_presets_defaults(script):
+    out = " ".join(run(script, "--help", "--preset", "laptop").out.split())
+    assert " data: " in out and " hardware: " in out and f"[{settings('--preset=laptop', script=script).lr}]" in out
+    assert ("--prompt X" in out) == (script != "cbow_ddp") and ("--muon-lr" in out) == (script == "gpt_ddp")

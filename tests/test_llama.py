@@ -1,0 +1,243 @@
+"""What is particular to llama_fsdp.py. The promises' tests run its layouts."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import assert_identical_weights, assert_same_losses, metrics, refused, run, settings, summary, tiny
+
+import common
+import llama_fsdp
+
+quick, slow = pytest.mark.quick, pytest.mark.slow
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+LLAMA_3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+
+
+def opened(*flags):
+    """The whole model, in this process."""
+    cfg = settings("sample", *flags, script="llama_fsdp")
+    folder, _ = llama_fsdp.read_model_config(cfg)
+    with torch.device("meta"):
+        model = llama_fsdp.Llama(cfg)
+    llama_fsdp.materialize(model, cfg, torch.device("cpu"), folder)
+    return model.eval()
+
+
+def assert_same_logits(ours, folder, tolerance):
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype="float32", output_loading_info=True
+    )
+    ids = torch.randint(257, (2, 40), generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=tolerance, rtol=0)
+    assert not any(report.values())
+
+
+@pytest.fixture(scope="module")
+def tiny_llama(tmp_path_factory):
+    """By transformers: in several files, with Llama 3's rotary scaling, and heads of their own width."""
+    folder = tmp_path_factory.mktemp("llama")
+    config = transformers.LlamaConfig(
+        vocab_size=260, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4,
+        num_key_value_heads=2, head_dim=16, max_position_embeddings=128, initializer_range=0.2,
+        rope_parameters=dict(LLAMA_3, rope_theta=500.0, original_max_position_embeddings=32),
+    )  # fmt: skip
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder, max_shard_size="40KB")
+    assert len(list(folder.glob("*.safetensors"))) > 1
+    return folder
+
+
+@quick
+def test_a_transformers_llama_loads_trains_and_goes_back(tiny_llama, corpus, tmp_path):
+    model = opened("--model_name_or_path", tiny_llama, "--tokenizer", "bytes")
+    assert_same_logits(model, tiny_llama, 1e-4)
+    theirs, ids = transformers.LlamaForCausalLM.from_pretrained(tiny_llama), [5, 6, 7]
+    for _ in range(140):  # past the context
+        ids.append(int(theirs(torch.tensor([ids[-128:]])).logits[0, -1].argmax()))
+    assert list(llama_fsdp.generate(model, ids[:3], 140, lambda logits: int(logits.argmax()))) == ids[3:]
+
+    flags = "--continue_training --tokenizer bytes --max_steps 3 --num_hidden_layers 1".split()
+    run("llama_fsdp", "--model_name_or_path", tiny_llama, *flags, "--data", corpus, "--output_dir", tmp_path)
+    assert len((model := opened("--out-dir", tmp_path)).layers) == 1
+    assert_same_logits(model, tmp_path / "model", 1e-4)
+    assert len(opened("--model_name_or_path", tiny_llama, "--output_dir", tmp_path).layers) == 1  # the run's
+
+
+def test_smollm2_gives_transformers_logits_and_the_known_text():
+    model = opened("--model_name_or_path", SMOL)
+    assert sum(p.numel() for p in model.parameters()) == 134_515_008
+    assert_same_logits(model, SMOL, 1e-3)
+    out = run("llama_fsdp", "sample", "--init-from", SMOL, "--temperature", 0, "--max-new-tokens", 12).out
+    assert out == "Every effort moves you forward.\n\nThe first step is to get a good\n"
+
+
+@slow
+def test_smollm2_trains_on_2_ranks_and_opens_in_transformers(corpus, tmp_path):
+    flags = "--continue_training --max_steps 2 --max_seq_length 32 --global-batch-size 2 --logging_steps 1".split()
+    run("llama_fsdp", "--model_name_or_path", SMOL, *flags, "--data", corpus, "--output_dir", tmp_path, ranks=2)
+    assert metrics(tmp_path)[0][1] < 6
+    assert_same_logits(opened("--out-dir", tmp_path), tmp_path / "model", 1e-3)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "model").eos_token_id == 0
+
+
+@slow
+def test_paddlenlps_own_config_runs_on_4_ranks(corpus_dir, tiny_llama, corpus, tmp_path):
+    run("llama_fsdp", "prepare", "--data", corpus, "--tokenizer", "bytes", "--to", tmp_path / "my data" / "text")
+    paths = ["--model_name_or_path", tiny_llama, "--input_dir", tmp_path / "my data", "--output_dir", tmp_path / "run"]
+    sizes = "--tokenizer_name_or_path bytes --max_seq_length 16 --max_steps 2 --bf16 0".split()
+    result = run("llama_fsdp", corpus_dir / "paddlenlp_config.json", *paths, *sizes, ranks=4)
+    assert result.err.count("have no effect here: use_flash_attention, use_fused_rms_norm") == 1
+    assert summary(tmp_path / "run")["tokens_seen"] == 2 * (16 * 2) * 16 and summary(tmp_path / "run")["test_loss"] > 0
+    assert metrics(tmp_path / "run", "lr") == [(1, pytest.approx(1e-6)), (2, pytest.approx(2e-6))]
+    assert_same_logits(opened("--out-dir", tmp_path / "run"), tmp_path / "run" / "model", 1e-4)
+
+
+@quick
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"model_type": "mistral"}, "model_type mistral"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type yarn"),
+    ],
+)
+def test_other_architectures_are_refused_by_name(change, expected, tiny_llama, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny_llama / "config.json").read_text()) | change))
+    assert expected in refused("llama_fsdp", "--model_name_or_path", tmp_path / "config.json")
+
+
+@quick
+@pytest.mark.parametrize("key", ["context_parallel_degree", "virtual_pp_degree", "use_expert_parallel", "sharding_deg"])
+def test_keys_that_we_lack_are_errors(key, tmp_path):
+    (tmp_path / "a.yaml").write_text(f"{key}: 2")
+    assert key in refused("llama_fsdp", tmp_path / "a.yaml")
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks", "expected"),
+    [
+        ("--tensor_parallel_degree 2", 1, "multiple of 2 ranks"),
+        ("--tensor_parallel_degree 2 --n-kv-heads 1", 2, "These work: 1."),
+        pytest.param("--pipeline_parallel_degree 2 --tie-head", 2, "tied head", marks=slow),
+        pytest.param("--pipeline_parallel_degree 2 --batch-size 10", 2, "Use --batch-size 5", marks=slow),
+    ],
+)
+def test_an_impossible_layout_is_refused_with_what_would_work(flags, ranks, expected, corpus, tmp_path):
+    assert expected in refused("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / "run", *flags.split()), ranks=ranks)
+    assert not (tmp_path / "run").exists()
+
+
+@quick
+def test_splits_are_paddlenlps():
+    assert llama_fsdp.split_ends(50, [949, 50, 1]) == [48, 50, 50]
+    assert llama_fsdp.split_ends(1000, [949, 50, 1]) == [949, 999, 1000]
+
+
+def documents_of_10(count, first=0):
+    ends = 10 * np.arange(1, count + 1)
+    return common.Tokens([first + np.arange(10 * count)], ends, ends)
+
+
+@quick
+def test_a_split_goes_by_documents_unless_a_needed_part_is_empty(capsys):
+    def lengths(*flags):
+        cfg = settings("--seq-len", 4, *flags, script="llama_fsdp")
+        return [*map(len, llama_fsdp.split_tokens(documents_of_10(50), cfg))]
+
+    assert lengths("--split", "949,50,1") == [480, 20, 0] and not capsys.readouterr().err
+    assert lengths("--split", "944,50,6", "--do_predict") == [472, 25, 3] and "by tokens" in capsys.readouterr().err
+
+
+@quick
+def test_a_blend_follows_megatrons_order_and_uses_each_window_once_an_epoch():
+    def blend():
+        parts = [documents_of_10(3), documents_of_10(9, first=1000)]
+        return llama_fsdp.BlendedDataset(parts, [7, 3], settings("--seq-len", 4, script="llama_fsdp"))
+
+    firsts = (dataset := blend())[dataset.next_starts(40)][0][:, 0].tolist()
+    assert [int(first >= 1000) for first in firsts[:10]] == [0, 1, 0, 0, 1, 0, 0, 1, 0, 0]
+    small = [first for first in firsts if first < 1000]
+    assert sorted(small[:7]) == sorted(small[7:14]) == list(range(0, 28, 4)) and small[:7] != small[7:14]
+    in_parts = blend()
+    assert [*in_parts.next_starts(3), *in_parts.next_starts(37)] == [*blend().next_starts(40)]
+
+
+@quick
+def test_input_dir_is_a_folder_a_prefix_or_a_blend(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "2 sets").mkdir()
+    for name in ("2 sets/b.bin", "2 sets/a.bin", "web.bin"):
+        np.arange(9, dtype="<u2").tofile(name)
+
+    def sources(text):
+        found = llama_fsdp.find_sources(settings("--input_dir", text, script="llama_fsdp"))
+        return [(weight, path.as_posix()) for weight, files in found for path in files]
+
+    assert sources("2 sets") == [(1, "2 sets/a.bin"), (1, "2 sets/b.bin")]
+    assert sources("2 sets/a") == [(1, "2 sets/a.bin")]
+    assert sources("0.7 web 0.3 '2 sets/b'") == [(0.7, "web.bin"), (0.3, "2 sets/b.bin")]
+
+
+@quick
+def test_raising_max_steps_keeps_earlier_samples(corpus, tmp_path):
+    for steps in (8, 40):
+        flags = ["--max_steps", steps, "--warmup_steps", 2, "--decay_steps", 6]
+        run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / str(steps), *flags))
+    assert metrics(tmp_path / "8") == metrics(tmp_path / "40")[:8]
+
+
+@quick
+def test_a_named_checkpoint_starts_another_folder_and_few_are_kept(corpus, tmp_path):
+    run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / "a", "--save_steps", 4, "--save_total_limit", 2))
+    kept = sorted((tmp_path / "a" / "checkpoints").iterdir())
+    assert [path.name for path in kept] == ["step_00000016", "step_00000016.pt", "step_00000020", "step_00000020.pt"]
+    run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / "b", "--resume_from_checkpoint", kept[0]))
+    assert metrics(tmp_path / "b") == metrics(tmp_path / "a")[16:]
+    assert_identical_weights(tmp_path / "a", tmp_path / "b")
+    again = run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / "b", "--resume_from_checkpoint", kept[0]))
+    assert "resuming from step 20" in again.out
+    back = tiny("llama_fsdp", corpus, tmp_path / "a", "--resume_from_checkpoint", kept[0])
+    assert "would lose" in refused("llama_fsdp", *back)
+
+
+@quick
+def test_the_autotuner_takes_five_steps_and_saves_nothing(corpus, tmp_path):
+    out = run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / "run", "--autotuner_benchmark")).out
+    assert out.count("train loss") == 5 and "effective tokens/s" in out and not (tmp_path / "run").exists()
+
+
+@quick
+def test_without_do_train_a_run_is_only_evaluated(corpus, tmp_path):
+    run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path))
+    before = summary(tmp_path)
+    out = run(
+        "llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path, "--do_train", 0, "--do_predict", "--max_steps", 99)
+    ).out
+    assert f"validation loss {before['val_loss']:.4f}" in out and "test loss" in out and summary(tmp_path) == before
+
+
+def test_an_unfinished_run_evaluates_alike_in_any_layout(corpus, tmp_path):
+    run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path, "--stop-after", 5))
+    flags = ["eval", "--out-dir", tmp_path, "--data", corpus]
+    one = json.loads(run("llama_fsdp", *flags).out)
+    assert one["tokens"] == 2600 and one["loss"] < 5.5
+    assert json.loads(run("llama_fsdp", *flags, "--pipeline_parallel_degree", 2, ranks=2).out) == pytest.approx(one)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [
+        ("--bf16 --tensor_parallel_degree 2", 4),
+        ("--bf16 --pipeline_parallel_degree 2", 2),
+        ("--fp16 --tensor_parallel_degree 2", 2),
+        ("--fp16 --pipeline_parallel_degree 2", 4),
+    ],
+)
+def test_half_precision_stays_close(flags, ranks, corpus, tmp_path):
+    run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / "full", "--max_steps", 6))
+    run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / "half", "--max_steps", 6, *flags.split()), ranks=ranks)
+    assert_same_losses(tmp_path / "full", tmp_path / "half", tolerance=0.03)

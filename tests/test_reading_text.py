@@ -1,0 +1,191 @@
+"""Files as people save them give the clean file's tokens, or a message that says what to do."""
+
+import gzip
+import json
+import os
+
+import pytest
+from helpers import documents, read_tokens, settings
+from hypothesis import given
+from hypothesis import strategies as st
+
+import common
+
+quick = pytest.mark.quick
+TEXT = "Café “au” lait.\n三国演义\n\nThe end 🙂\n"
+RECORDS = [TEXT, "Second"]
+LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in RECORDS)
+
+
+def texts(*paths, flags=()):
+    return [bytes(ids[:-1]).decode() for ids in documents(read_tokens(*paths, flags=("--tokenizer", "bytes", *flags)))]
+
+
+def saved(folder, name, content):
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+@quick
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("name", "text", "expected"), [("é b.TXT", TEXT, [TEXT]), ("a.JSONL", LINES, RECORDS)], ids="ab"
+)
+def test_boms_newlines_names_and_gzip(encoding, newline, name, text, expected, tmp_path):
+    content = ("\ufeff" + text.replace("\n", newline)).encode(encoding)
+    assert texts(saved(tmp_path, name, content)) == expected
+    assert texts(saved(tmp_path, name + ".GZ", gzip.compress(content))) == expected
+
+
+@quick
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", "\n" + LINES.replace("}\n", "}\n \n").strip()),
+        ("a.jsonl", "".join(json.dumps({"id": [1, {}], "text": t.replace("\n", "\r\n")}) + "\n" for t in RECORDS)),
+        ("a.json", json.dumps([{"text": text} for text in RECORDS], indent=2)),
+        ("a.json", json.dumps(RECORDS)),
+        ("a.json", LINES),
+        ("a.txt", LINES),
+        ("a.txt", "<|endoftext|>\n<|endoftext|>".join(["", *RECORDS, "\n"])),
+    ],
+    ids=range(7),
+)
+def test_ways_to_write_two_documents(name, content, tmp_path):
+    assert texts(saved(tmp_path, name, content)) == RECORDS
+
+
+@quick
+def test_empty_and_null_records_are_skipped_and_counted(tmp_path, capsys):
+    assert texts(saved(tmp_path, "a.jsonl", '{"text": null}\nnull\n{"text": " "}\n{}\n' + LINES)) == RECORDS
+    assert "skipped 4 empty records" in capsys.readouterr().err
+
+
+@quick
+def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path, capsys):
+    for name in ("b.txt", "a.md", "c/d.txt", ".hidden.txt", ".git/config", "picture.png"):
+        saved(tmp_path, name, name)
+    assert texts(tmp_path) == ["a.md", "b.txt", "c/d.txt"]
+    assert ".git, .hidden.txt, picture.png" in capsys.readouterr().err
+
+
+@quick
+def test_gutenbergs_header_and_licence_are_dropped(tmp_path):
+    mark = "*** %s OF THE PROJECT GUTENBERG EBOOK X ***"
+    book = f"Header\n{mark % 'START'}\n\n{{}}\n{mark % 'END'}\nLicence\n"
+    assert texts(saved(tmp_path, "a.txt", book.format("One") + book.format("Two"))) == ["One\n", "Two\n"]
+
+
+@quick
+@pytest.mark.parametrize(
+    ("text", "encoding", "offset"), [("x" * 200_000 + "三国", "gbk", 200_000), ("Café", "cp1252", 3)], ids="ab"
+)
+def test_other_encodings_need_naming(text, encoding, offset, tmp_path):
+    path = saved(tmp_path, "old.txt", (text + " and on").encode(encoding))
+    with pytest.raises(common.UserError, match=f"old.txt is not UTF-8 .* offset {offset}\\).*--encoding"):
+        texts(path)
+    assert texts(path, saved(tmp_path, "new.txt", TEXT), flags=("--encoding", encoding)) == [text + " and on", TEXT]
+
+
+@quick
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", "plain".encode("utf-16-le"), "UTF-16 without a BOM.*--encoding utf-16-le"),
+        ("a.txt", "plain".encode("utf-16-be"), "--encoding utf-16-be"),
+        ("a.jsonl", LINES + '{"text": "cut\n' + LINES, "line 3: broken JSON"),
+        ("a.jsonl", LINES + '{"text": "cut', "line 3: broken JSON"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: broken JSON"),
+        ("a.jsonl", LINES + '{"body": "a", "id": 1}', "line 3.*keys found: body, id.*--text-key"),
+        ("a.jsonl", '{"text": 5}', "line 1: no string under 'text'"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1.*surrogate"),
+        ("a.jsonl", '{"text": "a", "b": ' + "[" * 201 + "]" * 201 + "}", "nested over 200"),
+        ("a.json", "[" * 10**6, "nested over 200"),
+        ("a.pdf", b"%PDF-1.7\n", "a PDF"),
+        ("a.docx", b"PK\x03\x04", "Word"),
+        ("a.parquet", b"PAR1\x15\x04", "Parquet"),
+        ("a.txt", "\n<!DOCTYPE html><p>404", "web page"),
+        ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], "cut short"),
+    ],
+    ids=range(15),
+)
+def test_what_cannot_be_read_is_named(name, content, expected, tmp_path):
+    with pytest.raises(common.UserError, match=f"{name}.*{expected}"):
+        texts(saved(tmp_path, name, content))
+
+
+@quick
+def test_text_key_and_unmarked_utf_16(tmp_path):
+    assert texts(saved(tmp_path, "a.jsonl", '{"body": "a", "text": "b"}'), flags=("--text-key", "body")) == ["a"]
+    assert texts(saved(tmp_path, "a.txt", TEXT.encode("utf-16-le")), flags=("--encoding", "utf-16-le")) == [TEXT]
+
+
+@pytest.mark.slow
+def test_the_limits_on_a_record_and_on_a_word(tmp_path):
+    with pytest.raises(common.UserError, match="line 1: a record of over 67,108,864"):
+        texts(saved(tmp_path, "a.jsonl", json.dumps({"text": "ab " * 30_000_000})))
+    with pytest.raises(common.UserError, match="no word break"):
+        texts(saved(tmp_path, "a.txt", "a" * 70_000_000))
+
+
+@quick
+def test_an_edit_that_keeps_size_and_time_is_noticed(tmp_path):
+    path = saved(tmp_path, "a.txt", "first")
+    stamp = path.stat()
+    assert texts(path) == ["first"]
+    os.utime(saved(tmp_path, "a.txt", "other"), ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert texts(path) == ["other"]
+
+
+awkward = st.lists(st.sampled_from([*"ab1 \n\t.,'é三。🙂>\"\\]", "'s", "  ", " the", "\n\n"]), max_size=40).map("".join)
+
+
+@quick
+@given(records=st.lists(awkward, max_size=8), indent=st.sampled_from([None, 1, "lines"]), chunk=st.integers(1, 30))
+def test_json_reads_the_same_in_chunks_of_any_size(records, indent, chunk, tmp_path_factory):
+    objects = [{"text": text} for text in [*records, "last"]]
+    content = "\n".join(map(json.dumps, objects)) if indent == "lines" else json.dumps(objects, indent=indent)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(common, "_CHUNK", chunk)
+        found = texts(saved(tmp_path_factory.mktemp("json"), "a.json", content))
+    assert found == [text for text in [*records, "last"] if text.strip()]
+
+
+@pytest.fixture(scope="module", params=["gpt2", "sentencepiece"])
+def reference(request, english, tmp_path_factory):
+    """A --tokenizer, and Hugging Face's implementation of it. The second kind marks the start of a text."""
+    import tokenizers
+
+    if request.param == "gpt2":
+        return "gpt2", tokenizers.Tokenizer.from_pretrained("openai-community/gpt2")
+    trained, path = tokenizers.SentencePieceBPETokenizer(), tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
+    trained.train_from_iterator(
+        ["a b ab the the 1 s é 三"] * 9, 60, special_tokens=["<unk>", "</s>"], show_progress=False
+    )
+    trained.save(str(path))
+    return path, trained
+
+
+@given(text=awkward.map(lambda text: text + "x"), chunk=st.integers(1, 12))
+def test_streaming_gives_the_ids_of_encoding_at_once(reference, text, chunk, tmp_path_factory):
+    name, theirs = reference
+    flags = ("--tokenizer", name, "--preset", "gpt2-small")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(common, "_CHUNK", chunk)
+        (ids,) = documents(read_tokens(saved(tmp_path_factory.mktemp("text"), "a.txt", text), flags=flags))
+    assert ids[:-1] == theirs.encode(text).ids
+
+
+@pytest.mark.parametrize(("character", "per_token"), [(" ", 1), ("\n", 2), ("^", 4), ("a", 4)])
+def test_a_million_of_one_character(character, per_token, tmp_path):
+    path = saved(tmp_path, "a.txt", "7" + character * 10**6)
+    assert len(read_tokens(path, flags=("--tokenizer", "gpt2", "--vocab-size", 50257))) == 10**6 // per_token + 2
+
+
+def test_a_cut_down_vocabulary_is_a_prefix_of_gpt_2s():
+    small, full = (common.load_tokenizer(settings("--tokenizer", "gpt2", "--vocab-size", n)) for n in (1000, 50257))
+    assert small.pieces == [*full.pieces[:999], b"<|endoftext|>"] and (small.eot, full.eot) == (999, 50256)
+    assert full.encode("Hello, I am").tolist() == [15496, 11, 314, 716]
+    assert small.decode(small.encode(TEXT)) == TEXT
