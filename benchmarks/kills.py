@@ -3,9 +3,11 @@
     python benchmarks/kills.py gpt_ddp --repeats 10
 
 Each trial is a new run on two ranks with an empty cache. A random rank dies, or all do with their launcher.
-Moments are spread from the start of tokenising to the last checkpoint, and every other step saves one.
+Start-up would take most of any moments drawn by the clock alone, so a run is cut into ten stretches: tokenising,
+set-up, seven pairs of steps that each end in a save, and the final files. Each gets a kill at a random moment.
 """
 
+import itertools
 import random
 import shutil
 import subprocess
@@ -20,60 +22,86 @@ from pathlib import Path
 import measure
 import psutil
 
-_MODEL = (
-    "--tokenizer bytes --emb-dim 32 --n-layers 1 --seq-len 16 --drop-rate 0.1 --max-new-tokens 1 --global-batch-size 8"
-)
+_STEPS = 16
+_STRETCHES = 2 + _STEPS // 2
+_GPT = "--tokenizer bytes --emb-dim 64 --n-layers 2 --seq-len 32 --drop-rate 0.1 --max-new-tokens 1"
+_MODELS = {"gpt_ddp": _GPT, "gpt_horovod": _GPT, "cbow_ddp": "", "llama_fsdp": _GPT}
 
 
-def _weights(folder: Path) -> list[bytes]:
-    if not (folder / "model.pth").exists():
-        return [(folder / "model" / "model.safetensors").read_bytes()]
-    with zipfile.ZipFile(folder / "model.pth") as archive:  # torch.save keeps each tensor's bytes in an entry
-        return [archive.read(name) for name in sorted(archive.namelist()) if "/data" in name]
+class _Trainer:
+    """One command, which can be started afresh, watched, killed and run again."""
+
+    def __init__(self, script: str, scratch: str) -> None:
+        self.cache, self.out = Path(scratch, "cache"), Path(scratch, "run")
+        flags = f"--preset laptop --device cpu {_MODELS[script]} --max-steps {_STEPS} --save-interval 2"
+        self.command = [*measure.launch(script, 2), *flags.split(), "--data", measure.corpus("middlemarch.txt")]
+        self.command += ["--eval-tokens", "64", "--cache-dir", str(self.cache), "--out-dir", str(self.out)]
+
+    def start_afresh(self) -> None:
+        for folder in (self.cache, self.out):
+            shutil.rmtree(folder, ignore_errors=True)
+        self.process = subprocess.Popen(self.command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def saved_step(self) -> int:
+        return max((int(path.stem[5:]) for path in self.out.glob("checkpoints/step_*.pt")), default=0)
+
+    def stretch(self) -> int:
+        """The one that the run is in, from -1 before the first to _STRETCHES after the last."""
+        done = self.cache.exists() + any(self.cache.glob("tokens/*.json")) + (self.out / "summary.json").exists()
+        return done + self.saved_step() // 2 - 1
+
+    def wait_for(self, stretch: int) -> float:
+        while self.stretch() < stretch:
+            if self.process.poll():
+                sys.exit(f"error: {' '.join(self.command)} failed")
+            time.sleep(0.002)
+        return time.monotonic()
+
+    def kill(self, stretch: int, delay: float, victim: int | None) -> bool:
+        """Kill one of the ranks, or with None everything. False if the run ended first."""
+        self.wait_for(0)
+        everyone = [psutil.Process(self.process.pid), *psutil.Process(self.process.pid).children(recursive=True)]
+        ranks = [p for p in everyone[1:] if not p.children() and "--preset" in p.cmdline()]
+        self.wait_for(stretch)
+        time.sleep(delay)
+        for process in everyone if victim is None else [ranks[victim]]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        return self.process.wait(timeout=30) != 0
+
+    def weights(self) -> list[bytes]:
+        if not (self.out / "model.pth").exists():
+            return [(self.out / "model" / "model.safetensors").read_bytes()]
+        with zipfile.ZipFile(self.out / "model.pth") as archive:  # torch.save keeps each tensor's bytes in an entry
+            return [archive.read(name) for name in sorted(archive.namelist()) if "/data" in name]
 
 
-def _trials(script: str, model: str) -> Callable[[int], None]:
+def _trials(script: str) -> Callable[[int], None]:
     def benchmark(trials: int) -> None:
+        choose, same, steps, mid_write = random.Random(script), 0, [], 0
         with tempfile.TemporaryDirectory() as scratch:
-            cache, out = Path(scratch, "cache"), Path(scratch, "run")
-            flags = f"--preset laptop --device cpu {model} --max-steps 20 --save-interval 2 --eval-tokens 64"
-            command = [*measure.launch(script, 2), *flags.split(), "--data", measure.corpus("middlemarch.txt")]
-            command += ["--cache-dir", str(cache), "--out-dir", str(out)]
-
-            def start() -> subprocess.Popen[bytes]:
-                for folder in (cache, out):
-                    shutil.rmtree(folder, ignore_errors=True)
-                process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-                while not cache.exists() and process.poll() is None:
-                    time.sleep(0.002)
-                return process
-
-            unbroken, began = start(), time.time()
-            if unbroken.wait():
-                sys.exit(f"error: {' '.join(command)} failed")
-            expected, duration = _weights(out), (out / "checkpoints" / "step_00000020.pt").stat().st_mtime - began
-            choose, same, steps = random.Random(script), 0, []
-            for trial in range(trials):
-                process = start()
-                everyone = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-                ranks = [p for p in everyone[1:] if not p.children() and "--preset" in p.cmdline()]
-                time.sleep((trial + choose.random()) / trials * duration)
-                for victim in [choose.choice(ranks)] if trial % 2 else everyone:
-                    with suppress(psutil.NoSuchProcess):
-                        victim.kill()
-                if not process.wait(timeout=30):
-                    sys.exit("error: the run ended before it could be killed")
-                steps.append(max((int(path.stem[5:]) for path in out.glob("checkpoints/step_*.pt")), default=0))
-                measure.execute(command)
-                same += _weights(out) == expected
-        print(f"  identical weights in {same} of {trials} trials; they resumed from steps {steps}")
+            trainer = _Trainer(script, scratch)
+            trainer.start_afresh()
+            lengths = [b - a for a, b in itertools.pairwise(map(trainer.wait_for, range(_STRETCHES + 1)))]
+            trainer.process.wait()
+            expected = trainer.weights()
+            for stretch in itertools.islice(itertools.cycle(range(_STRETCHES)), trials):
+                killed = False
+                while not killed:
+                    trainer.start_afresh()
+                    killed = trainer.kill(stretch, choose.uniform(0, lengths[stretch]), choose.choice([0, 1, None]))
+                steps.append(trainer.saved_step())
+                mid_write += any(Path(scratch).rglob("*.partial"))
+                measure.execute(trainer.command)
+                same += trainer.weights() == expected
+        print(f"  identical weights in {same} of {trials} trials; {mid_write} kills left a file half written")
+        print(f"  they resumed from steps {steps}")
         if same < trials:
             sys.exit(1)
 
-    benchmark.__name__, benchmark.__doc__ = script, "two ranks, 20 steps"
+    benchmark.__name__, benchmark.__doc__ = script, f"two ranks, {_STEPS} steps"
     return benchmark
 
 
 if __name__ == "__main__":
-    models = dict.fromkeys(("gpt_ddp", "gpt_horovod", "llama_fsdp"), _MODEL) | {"cbow_ddp": "--emb-dim 16"}
-    measure.main(__doc__, [_trials(script, model) for script, model in models.items()], repeats=10)
+    measure.main(__doc__, [*map(_trials, _MODELS)], repeats=10)
