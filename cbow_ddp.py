@@ -15,7 +15,6 @@ import os
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -138,7 +137,11 @@ def _count_tokens(tokens: common.Tokens, vocab_size: int) -> Tensor:
     return counts[:vocab_size]
 
 
-class CBOWDataset(Dataset[tuple[Tensor, Tensor]]):
+# One forward pass: windows (centres, 2 x window + 1), with IGNORE for a missing neighbour; and (centres, negatives).
+Batch = tuple[Tensor, ...]
+
+
+class CBOWDataset(Dataset[list[Batch]]):
     """Every position as a centre. Neighbouring windows overlap, so we shuffle spans of text, not positions."""
 
     def __init__(self, tokens: common.Tokens, counts: Tensor, cfg: Config, subsample: float) -> None:
@@ -156,50 +159,49 @@ class CBOWDataset(Dataset[tuple[Tensor, Tensor]]):
         return math.ceil(len(self.tokens) / self.span)
 
     def _survivors(self, spans: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The spans and their margins after subsampling, end to end: ids, segments, and which are centres."""
+        """The spans and their margins after subsampling, end to end: ids, segments, and positions (-1 in a margin)."""
         margin = 4 * self.cfg.window_size  # wide enough to hold a window after thinning
         positions = spans[:, None] * self.span + np.arange(-margin, self.span + margin)
         ids = self.tokens.windows(positions[:, 0], positions.shape[1]).numpy().clip(min=-1)
-        # The coin for a position depends on it and the epoch, and so not on the batch or the rank.
+        # DDP: what is drawn for a position depends on it and the epoch, and so not on the batch or the rank.
         coins = common.scramble(positions, self.cfg.seed, epoch).astype(np.uint32) / 2**32  # from 0 to 1
         kept = coins < self.keep[ids]
-        span, column = kept.nonzero()
         # A segment is one document's part of one span. No window reaches out of its segment.
         document = np.searchsorted(self.tokens.document_ends, positions[kept], side="right")
-        return ids[kept], document * len(spans) + span, (column >= margin) & (column < margin + self.span)
+        positions[:, :margin] = positions[:, -margin:] = -1
+        return ids[kept], document * len(spans) + kept.nonzero()[0], positions[kept]
 
-    def __getitem__(self, key: tuple[np.ndarray, int]) -> tuple[Tensor, Tensor]:
-        """Windows (centres, 2 x window + 1), with IGNORE where there is no neighbour; and (centres, negatives)."""
+    def __getitem__(self, key: tuple[np.ndarray, int]) -> list[Batch]:
+        """The centres of some spans in some epoch, in passes of at most --batch-size."""
         (spans, epoch), reach = key, self.cfg.window_size
-        ids, segments, is_centre = self._survivors(spans, epoch)
+        ids, segments, positions = self._survivors(spans, epoch)
         # Lay the segments out with a window's worth of IGNORE between them. A window is then a plain slice.
         # With a window of 1, "a b c" and "d e" become  . a b c . d e .  and give .ab abc bc. .de de.
         starts_segment = np.diff(segments, prepend=-1) != 0
         places = np.arange(len(ids)) + reach * starts_segment.cumsum()
         row = np.full(places.max(initial=reach) + reach + 1, IGNORE, np.int32)
         row[places] = ids
-        has_context = (row[places - 1] != IGNORE) | (row[places + 1] != IGNORE)
-        windows = sliding_window_view(row, 2 * reach + 1)[places[is_centre & has_context] - reach]
-        generator = np.random.default_rng([self.cfg.seed, epoch, *spans[:1]])
-        negatives = self.noise[generator.integers(len(self.noise), size=(len(windows), self.cfg.negatives))]
-        return torch.from_numpy(windows), torch.from_numpy(negatives)
+        is_centre = (positions >= 0) & ((row[places - 1] != IGNORE) | (row[places + 1] != IGNORE))
+        windows = sliding_window_view(row, 2 * reach + 1)[places[is_centre] - reach]
+        draws = [common.scramble(positions[is_centre], self.cfg.seed, epoch, i) for i in range(self.cfg.negatives)]
+        negatives = self.noise[np.stack(draws, 1) % np.uint64(len(self.noise))]
+        passes = math.ceil(len(spans) * self.span / self.cfg.batch_size)  # DDP: as many on every rank
+        return list(zip(*(torch.from_numpy(part).tensor_split(passes) for part in (windows, negatives)), strict=True))
 
 
-def my_share(batch: Sequence[Tensor], batch_size: int) -> list[list[Tensor]]:
-    """DDP: this rank's centres, pass by pass. Every rank cuts the whole batch, so all see the same draws."""
-    passes = max(math.ceil(len(batch[0]) / (dist.get_world_size() * batch_size)), 1)  # the same on all ranks
-    parts = [tensor.tensor_split(dist.get_world_size())[dist.get_rank()].tensor_split(passes) for tensor in batch]
-    return [list(part) for part in zip(*parts, strict=True)]
+def my_share(spans: np.ndarray) -> np.ndarray:
+    """DDP: this rank's spans. Padding gives all ranks the same number."""
+    return common.deal(spans, dist.get_world_size(), len(spans))[dist.get_rank(), 0]
 
 
 def create_dataloader(dataset: CBOWDataset, cfg: Config, first_step: int) -> DataLoader[Any]:
-    """One item per optimizer step: the global batch."""
-
-    def key(step: int) -> tuple[np.ndarray, int]:
-        spans = common.global_batch(step, len(dataset), dataset.spans_per_step, cfg.seed)
-        return spans[spans != common.PAD], step // math.ceil(len(dataset) / dataset.spans_per_step)
-
-    return DataLoader(dataset, batch_size=None, sampler=map(key, range(first_step, cfg.max_steps)))
+    """One item per optimizer step: this rank's passes."""
+    size = dataset.spans_per_step
+    sampler = (
+        (my_share(common.global_batch(step, len(dataset), size, cfg.seed)), step // math.ceil(len(dataset) / size))
+        for step in range(first_step, cfg.max_steps)
+    )
+    return DataLoader(dataset, batch_size=None, sampler=sampler)
 
 
 #####################################
@@ -322,7 +324,7 @@ def load_checkpoint(run: common.Run) -> dict[str, Any]:
     return message[0]
 
 
-def wrap_in_ddp(model: CBOWModel, example: Sequence[Tensor]) -> Any:
+def wrap_in_ddp(model: CBOWModel, example: Batch) -> Any:
     """DDP: copy rank 0's weights to all, and average the gradients during every backward pass."""
     if dist.get_world_size() == 1:
         return model
@@ -339,7 +341,7 @@ def wrap_in_ddp(model: CBOWModel, example: Sequence[Tensor]) -> Any:
 
 
 @torch.profiler.record_function("forward")
-def calc_loss_batch(batch: list[Tensor], model: nn.Module, cfg: Config, device: torch.device) -> Tensor:
+def calc_loss_batch(batch: Batch, model: nn.Module, cfg: Config, device: torch.device) -> Tensor:
     with common.autocast(cfg, device):
         return model(*(tensor.to(device) for tensor in batch))
 
@@ -350,7 +352,7 @@ def evaluate_model(model: CBOWModel, dataset: CBOWDataset, cfg: Config, limit: f
     spans, per_batch = common.held_out(len(dataset), limit / dataset.span), 2**14 // dataset.span
     loss_sum, centres = 0.0, 0
     for start in range(0, len(spans), per_batch):
-        for batch in my_share(dataset[spans[start : start + per_batch], 0], cfg.batch_size):
+        for batch in dataset[my_share(spans[start : start + per_batch]), 0]:
             loss_sum += calc_loss_batch(batch, model, cfg, model.counts.device).item()
             centres += len(batch[0])
     return common.scores(*sum_over_ranks(loss_sum, centres, 0))  # DDP: each rank has scored its share
@@ -378,9 +380,9 @@ def train(model: CBOWModel, tokenizer: Tokenizer, cfg: Config, device: torch.dev
     if checkpoint := load_checkpoint(run):
         model.load_state_dict(checkpoint.pop("model_state_dict"))
         common.restore_optimizers([optimizer], scaler, checkpoint.pop("optimizer_state_dict"))
-    ddp_model = wrap_in_ddp(model, dataset[np.arange(1), 0])
+    ddp_model = wrap_in_ddp(model, dataset[np.arange(1), 0][0])
 
-    def train_step(passes: list[list[Tensor]], centres: int, lr: float) -> float:
+    def train_step(passes: list[Batch], centres: float, lr: float) -> float:
         model.zero_grad()
         loss_sum = torch.zeros((), device=device)
         for i, batch in enumerate(passes):
@@ -412,11 +414,12 @@ def train(model: CBOWModel, tokenizer: Tokenizer, cfg: Config, device: torch.dev
     if cfg.max_steps < 300 and cfg.preset == "word2vec" and not {"max_steps", "epochs"} & cfg.given:
         common.notice(f"{cfg.max_steps} steps are few for good vectors. For so short a text, try --preset laptop.")
 
-    for batch in run.steps(create_dataloader(dataset, cfg, run.step)):
-        centres, lr = len(batch[0]), common.learning_rate(cfg, run.step)
-        loss = train_step(my_share(batch, cfg.batch_size), max(centres, 1), lr)
-        run.tokens_seen += centres
-        stopping = sum_over_ranks(run.wants_to_stop)[0] > 0  # DDP: all stop if one is told to
+    for passes in run.steps(create_dataloader(dataset, cfg, run.step)):
+        # DDP: thinning leaves each rank its own number of centres, so add them up. And all stop if one is told to.
+        centres, stopping = sum_over_ranks(sum(len(windows) for windows, _ in passes), run.wants_to_stop)
+        lr = common.learning_rate(cfg, run.step)
+        loss = train_step(passes, max(centres, 1), lr)
+        run.tokens_seen += int(centres)
 
         if run.due(cfg.log_interval):
             run.log_train(loss, lr)

@@ -31,7 +31,7 @@ _ALL = "--preset laptop --device cpu --threads 1 --max-steps 20 --log-interval 1
 TINY = {
     "gpt_ddp": f"{_ALL} {_GPT} --lr 0.01".split(),
     "gpt_horovod": f"{_ALL} {_GPT} --warmup-steps 2".split(),
-    "cbow_ddp": f"{_ALL} --emb-dim 16 --min-count 2 --global-batch-size 128 --split 80,20".split(),
+    "cbow_ddp": f"{_ALL} --emb-dim 16 --min-count 2 --global-batch-size 160 --split 80,20".split(),
     "llama_fsdp": f"{_ALL} {_GPT} --n-heads 4 --split 80,15,5".split(),
 }
 # In CI a missing Horovod is a failure, not a reason to skip.

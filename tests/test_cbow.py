@@ -38,8 +38,9 @@ def windows_in(batch, window):
 
 
 def one_epoch(dataset, cfg):
-    cfg.max_steps = -(-len(dataset) // dataset.spans_per_step)
-    batches = cbow_ddp.create_dataloader(dataset, cfg, 0)
+    steps = -(-len(dataset) // dataset.spans_per_step)
+    spans = (common.global_batch(step, len(dataset), dataset.spans_per_step, 0) for step in range(steps))
+    batches = (batch for some in spans for batch in dataset[some, 0])
     return sorted(window[:2] for batch in batches for window in windows_in(batch, cfg.window_size))
 
 
@@ -76,8 +77,22 @@ def test_subsampling_thins_the_text_before_windows_are_cut():
 def test_negatives_follow_counts_to_the_power_three_quarters():
     tokens = common.Tokens([np.zeros(2**16, int)], np.array([2**16]), np.array([2**16]))
     dataset = cbow_ddp.CBOWDataset(tokens, torch.tensor([1, 0, 16, 81]), config(), 0)
-    drawn = dataset[np.arange(len(dataset)), 0][1].flatten()
+    drawn = dataset[np.arange(len(dataset)), 0][0][1].flatten()
     assert (drawn.bincount() / len(drawn)).tolist() == pytest.approx([1 / 36, 0, 8 / 36, 27 / 36], abs=0.01)
+
+
+@quick
+def test_a_positions_draws_depend_on_the_epoch_and_not_on_its_batch():
+    dataset = dataset_of([700, 300], config("--batch-size", 100), subsample=0.25 / 1000)
+
+    def drawn(*shares, epoch=0):
+        batches = [batch for spans in shares for batch in dataset[np.array(spans), epoch]]
+        assert max(len(windows) for windows, _ in batches) <= 100
+        return sorted(window for batch in batches for window in windows_in(batch, 5))
+
+    assert drawn(range(8)) == drawn([7, 2, 5], [0, 6, common.PAD], [3, 1, 4], [common.PAD])
+    first, second = ({centre: negatives for centre, _, negatives in drawn(range(8), epoch=n)} for n in (0, 1))
+    assert first.keys() != second.keys() and all(first[centre] != second.get(centre) for centre in first)
 
 
 @quick
@@ -88,7 +103,7 @@ def test_losses_and_gradients_equal_plain_autograd(loss, weighted):
         "--loss", loss, "--weigh-by-distance", weighted, "--vocab-size", 50, "--emb-dim", 8, "--window-size", 3
     )
     model, dataset = cbow_ddp.CBOWModel(cfg), dataset_of([2, 1, 47], cfg)
-    batch, (inputs, outputs), plain = dataset[np.arange(1), 0], model.parameters(), 0
+    batch, (inputs, outputs), plain = dataset[np.arange(1), 0][0], model.parameters(), 0
     for centre, context, negatives in windows_in(batch, 3):
         shares = torch.tensor([4.0 - abs(i - centre) if weighted else 1.0 for i in context])
         scores = outputs @ (shares / shares.sum() @ inputs[context])
