@@ -1650,14 +1650,10 @@ def _is_run(folder: Path) -> bool:
 
 def run_settings(folder: Path, script: str) -> dict[str, Any]:
     """The config.json of a run of `script`."""
-    stored = read_config(folder / "config.json") if (folder / "config.json").is_file() else {}
-    if stored.get("script") != script:
-        found = (
-            f"a run of {stored['script']}.py"
-            if "script" in stored
-            else f"no run of {script}.py (no config.json of ours)"
-        )
-        raise UserError(f"{folder} holds {found}. Train first, or name another folder.")
+    if not _is_run(folder):
+        raise UserError(f"{folder} holds no run of {script}.py. Train first, or name another folder.")
+    if (stored := read_config(folder / "config.json"))["script"] != script:
+        raise UserError(f"{folder} holds a run of {stored['script']}.py. Name another folder.")
     if stored["format_version"] > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer release. Upgrade to open it.")
     return stored

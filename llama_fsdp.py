@@ -443,19 +443,21 @@ def distributed_setup() -> None:
 
 
 def sum_over_ranks(*values: float | Tensor) -> list[float]:
-    """Add up each value over all ranks. Every rank must call this, and all get the result."""
+    """FSDP, TP, PP: add up each value over all ranks. Every rank must call this, and all get the result."""
     totals = torch.tensor([float(value) for value in values], dtype=torch.float64)
     dist.all_reduce(totals)
     return totals.tolist()
 
 
 def from_all_ranks(value: Any) -> list[Any]:
+    """FSDP, TP, PP: every rank's value, in the order of the ranks. All must call this, and all get the list."""
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
 
 
 def from_rank_0(make: Callable[[], Any]) -> Any:
+    """Rank 0 alone calls `make`, and all get the result."""
     return from_all_ranks(make() if dist.get_rank() == 0 else None)[0]
 
 
@@ -470,6 +472,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def data_ranks(mesh: DeviceMesh) -> int:
+    """FSDP: into how many shares a global batch is cut."""
     return mesh["replicate"].size() * mesh["shard"].size()
 
 
@@ -774,7 +777,7 @@ def evaluate_model(
     cfg, mesh = passes.cfg, passes.mesh
     passes.model.eval()
     starts = cfg.seq_len * common.held_out(math.ceil(max(len(tokens) - 1, 0) / cfg.seq_len), limit / cfg.seq_len)
-    counts_here = mesh["tp"].get_local_rank() == mesh["pp"].get_local_rank() == 0
+    counts_here = mesh["tp"].get_local_rank() == mesh["pp"].get_local_rank() == 0  # TP, PP: count each token once
     loss_sum, n_tokens, n_bytes = 0.0, 0, 0
     for batch in my_share(starts, cfg.eval_batch_size or cfg.batch_size, mesh):
         inputs, targets = tokens.examples(batch[None], cfg.seq_len)
@@ -784,7 +787,7 @@ def evaluate_model(
     if isinstance(passes.model, FSDPModule):  # FSDP: no backward has come to free what forward gathered
         for module in [passes.model, *passes.model.layers.values()]:
             module.reshard()  # type: ignore[operator]
-    return common.scores(*sum_over_ranks(loss_sum, n_tokens, n_bytes))
+    return common.scores(*sum_over_ranks(loss_sum, n_tokens, n_bytes))  # FSDP: each data rank has scored its share
 
 
 def train(start: Path | None, tokenizer: common.Tokenizer, cfg: Config, device: torch.device, mesh: DeviceMesh) -> None:
@@ -838,10 +841,10 @@ def train(start: Path | None, tokenizer: common.Tokenizer, cfg: Config, device: 
         lr = common.learning_rate(cfg, run.step, cfg.decay_steps)
         loss_sum = train_step(inputs, targets, tokens_in_batch, lr)
         run.tokens_seen += tokens_in_batch
-        stopping = sum_over_ranks(run.wants_to_stop)[0] > 0  # All stop if one is told to.
+        stopping = sum_over_ranks(run.wants_to_stop)[0] > 0  # FSDP, TP, PP: all stop if one is told to
 
         if run.due(cfg.log_interval):
-            run.log_train(sum_over_ranks(loss_sum)[0] / tokens_in_batch, lr)
+            run.log_train(sum_over_ranks(loss_sum)[0] / tokens_in_batch, lr)  # FSDP: the whole batch's loss
         if run.due(cfg.eval_interval) and cfg.do_eval:
             with run.paused():
                 run.log_eval(evaluate_model(passes, val_tokens, tokenizer, eval_limit))
@@ -1050,7 +1053,7 @@ def main() -> None:
     with common.plain_errors():
         distributed_setup()  # First of all: once ranks are connected, one that fails leaves no other waiting.
         cfg = Config.parse(__doc__)
-        # RANK numbers all processes, and LOCAL_RANK those on this machine. The latter picks the GPU.
+        # FSDP, TP, PP: RANK numbers all processes, and LOCAL_RANK those on this machine. The latter picks the GPU.
         local_rank, local_size = int(os.getenv("LOCAL_RANK", "0")), int(os.getenv("LOCAL_WORLD_SIZE", "1"))
         device = common.pick_device(cfg, local_rank, local_size, spare_memory=dist.get_world_size() > 1)
         if cfg.command in ("prepare", "sample") and dist.get_world_size() > 1:
@@ -1068,7 +1071,7 @@ def main() -> None:
             else:
                 passes = Passes(build_model(cfg, mesh, device, folder), cfg, mesh, device)
                 common.say(json.dumps(evaluate_model(passes, common.load_eval_tokens(cfg, tokenizer), tokenizer)))
-        dist.barrier()
+        dist.barrier()  # FSDP, TP, PP: wait for rank 0 to finish writing
         dist.destroy_process_group()
 
 
