@@ -19,10 +19,12 @@ Nothing here calls a collective: every line that makes training distributed is i
 """
 
 import argparse
+import atexit
 import codecs
 import ctypes
 import difflib
 import errno
+import gc
 import gzip
 import hashlib
 import importlib
@@ -149,6 +151,9 @@ def plain_errors() -> Iterator[None]:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a console may not know Chinese
+    # Hide torch's own objects from the garbage collector, which would spend a second on them, starting and leaving.
+    gc.freeze()
+    atexit.register(gc.freeze)
     try:
         yield
     except KeyboardInterrupt:
@@ -159,6 +164,8 @@ def plain_errors() -> Iterator[None]:
         if (message := _explain(error)) is None:
             raise
         _report_once(f"error: {' '.join(printable(message).split())}\n")
+    finally:
+        gc.unfreeze()
 
 
 def _report_once(line: str) -> NoReturn:
