@@ -126,6 +126,7 @@ def test_the_synthetic_data_and_its_floor_at_the_base_sizes():
     assert len(targets[:, 3].unique()) > 800
 
 
+@slow
 def test_the_synthetic_loss_is_per_token_and_stays_above_its_floor(tmp_path):
     flags = (
         "--vocab-size 128 --global-batch-size 100 --max-steps 150 --eval-interval 1000 --lr 0.02 --test-batch-size 99"

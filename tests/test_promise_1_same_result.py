@@ -20,7 +20,7 @@ slow = pytest.mark.slow
         ("gpt_ddp", "--optimizer adamw", 3),
         ("cbow_ddp", "--loss negative", 1),
         pytest.param("cbow_ddp", "--loss softmax --grad-clip 0.01", 32, marks=slow),
-        pytest.param("gpt_horovod", "--grad-clip 0.1", 2, marks=needs_horovod),
+        pytest.param("gpt_horovod", "--grad-clip 0.1", 2, marks=[needs_horovod, slow]),
     ],
 )
 def test_two_and_three_ranks_train_like_one(script, flags, small_batch, corpus, tmp_path):
@@ -55,9 +55,10 @@ LAYOUTS = {
     "fsdp+tp+tied": (4, "--tensor_parallel_degree 2 --sequence_parallel --sharding none --tie-head"),
     "fsdp+tp+pp": (8, "--tensor_parallel_degree 2 --pipeline_parallel_degree 2 --sequence_parallel --recompute"),
 }
+ONE_OF_EACH_KIND = ("recompute", "stage3", "tp+sequence", "pp")
 
 
-@pytest.mark.parametrize("layout", [pytest.param(name, marks=[slow] * (n > 2)) for name, (n, _) in LAYOUTS.items()])
+@pytest.mark.parametrize("layout", [pytest.param(n, marks=[slow] * (n not in ONE_OF_EACH_KIND)) for n in LAYOUTS])
 def test_every_llama_layout_trains_like_one_process(layout, corpus, tmp_path):
     ranks, flags = LAYOUTS[layout]
     # With a large epsilon, Adam's step depends on the gradient's size, and so shows a wrong norm.

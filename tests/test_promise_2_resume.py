@@ -13,6 +13,7 @@ from helpers import (
     assert_identical_weights,
     assert_same_losses,
     metrics,
+    needs_horovod,
     refused,
     run,
     summary,
@@ -22,8 +23,17 @@ from helpers import (
 import common
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.quick), 3])
+@pytest.mark.parametrize(
+    ("script", "ranks"),
+    [
+        *(pytest.param(script, 1, marks=pytest.mark.quick) for script in TORCHRUN_SCRIPTS),
+        ("gpt_ddp", 3),
+        pytest.param("gpt_horovod", 1, marks=needs_horovod),
+        pytest.param("gpt_horovod", 3, marks=[needs_horovod, pytest.mark.slow]),
+        pytest.param("cbow_ddp", 3, marks=pytest.mark.slow),
+        pytest.param("llama_fsdp", 3, marks=pytest.mark.slow),
+    ],
+)
 def test_7_and_13_steps_equal_20_bit_for_bit(script, ranks, corpus, tmp_path):
     flags = ["--batch-size", 2] + (["--drop-rate", 0.1] if script != "cbow_ddp" else [])
     run(script, *tiny(script, corpus, tmp_path / "whole", *flags), ranks=ranks)
@@ -55,6 +65,7 @@ def test_a_sharded_checkpoint_goes_on_in_other_layouts(corpus, tmp_path):
     assert_same_losses(tmp_path / "one", tmp_path / "single")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["cbow_ddp", "llama_fsdp"])
 def test_a_per_rank_batch_becomes_a_global_one_once(script, corpus, tmp_path):
     flags = tiny(script, corpus, tmp_path, "--batch-size", 4, "--accumulation_steps", 2)
