@@ -89,7 +89,7 @@ def _is_rank_0() -> bool:
     return _from_launcher("RANK", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK") == 0
 
 
-def printable(text: str) -> str:
+def _printable(text: str) -> str:
     """Replace control characters, with which a model's output could rewrite the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
@@ -97,17 +97,17 @@ def printable(text: str) -> str:
 def say(text: str) -> None:
     """Print on rank 0, in a single write so that a launcher's prefix can't land inside the line."""
     if _is_rank_0():
-        tqdm.write(printable(text) + "\n", end="")
+        tqdm.write(_printable(text) + "\n", end="")
         sys.stdout.flush()
 
 
 def notice(text: str, kind: str = "notice") -> None:
     """Tell the user something on standard error, which leaves standard output to results."""
     if _is_rank_0():
-        tqdm.write(f"{kind}: {printable(text)}\n", sys.stderr, end="")
+        tqdm.write(f"{kind}: {_printable(text)}\n", sys.stderr, end="")
 
 
-def require(module: str, package: str = "") -> Any:
+def _require(module: str, package: str = "") -> Any:
     """Import an optional dependency."""
     try:
         return importlib.import_module(module)
@@ -163,7 +163,7 @@ def plain_errors() -> Iterator[None]:
     except Exception as error:
         if (message := _explain(error)) is None:
             raise
-        _report_once(f"error: {' '.join(printable(message).split())}\n")
+        _report_once(f"error: {' '.join(_printable(message).split())}\n")
     finally:
         gc.unfreeze()
 
@@ -279,7 +279,7 @@ _RIVALS = {"epochs": "max_steps", "accumulation_steps": "global_batch_size", "wa
 _NOT_STORED = {"config", "overwrite", "stop_after", "to", "profile", "resume_from_checkpoint"}
 
 
-def flag(name: str) -> str:
+def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -364,7 +364,7 @@ class Settings(_HardwareSettings, _RunSettings, _TrainingSettings, _DataSettings
     @classmethod
     def _suggest(cls, name: str) -> str:
         close = difflib.get_close_matches(name.strip("-").replace("-", "_"), [*cls._flags(), *cls.ALIASES], 1)
-        return f" Did you mean {flag(close[0]) if name[:1] == '-' else close[0]}?" if close else " See --help."
+        return f" Did you mean {_flag(close[0]) if name[:1] == '-' else close[0]}?" if close else " See --help."
 
     @classmethod
     def _parser(cls, doc: str | None, shown: "Settings | None" = None) -> _Parser:
@@ -381,7 +381,7 @@ class Settings(_HardwareSettings, _RunSettings, _TrainingSettings, _DataSettings
         parser.add_argument("words", nargs="*", default=[], help=argparse.SUPPRESS)
         parser.add_argument("-h", "--help", action="store_true", default=False, help=argparse.SUPPRESS)
         for name in cls.NO_EFFECT:
-            parser.add_argument(flag(name), nargs="?", const=True, help=argparse.SUPPRESS)
+            parser.add_argument(_flag(name), nargs="?", const=True, help=argparse.SUPPRESS)
         groups: dict[str | None, Any] = {}
         for name, f in cls._flags().items():
             title = next(base.__doc__ for base in cls.__mro__ if name in vars(base))  # a class is a group
@@ -389,7 +389,7 @@ class Settings(_HardwareSettings, _RunSettings, _TrainingSettings, _DataSettings
             options: dict[str, Any] = {"metavar": "N" if f.type is int else "X"}
             if f.type in (bool, bool | None):
                 options = {"nargs": "?", "const": True, "metavar": "0|1"}
-                parser.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
+                parser.add_argument(_flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
             elif typing.get_origin(f.type) is tuple:
                 options["nargs"] = "+"
             elif typing.get_origin(f.type) is Literal:
@@ -397,7 +397,7 @@ class Settings(_HardwareSettings, _RunSettings, _TrainingSettings, _DataSettings
             default = shown.to_dict().get(name) if shown else None
             text = f.metadata["help"] + (f" [{default}]" if default not in (None, "", []) else "")
             names = [name] + [alias for alias, ours in cls.ALIASES.items() if ours == name]
-            groups[title].add_argument(*map(flag, names), dest=name, help=text.replace("%", "%%"), **options)
+            groups[title].add_argument(*map(_flag, names), dest=name, help=text.replace("%", "%%"), **options)
         return parser
 
     @classmethod
@@ -427,7 +427,7 @@ class Settings(_HardwareSettings, _RunSettings, _TrainingSettings, _DataSettings
         """Take settings that saved weights dictate. The user may repeat them, but not contradict them."""
         for name, value in values.items():
             if name in self.given and getattr(self, name) != value:
-                raise UserError(f"{source} has {flag(name)} {value}, not {getattr(self, name)}. Drop that flag.")
+                raise UserError(f"{source} has {_flag(name)} {value}, not {getattr(self, name)}. Drop that flag.")
             setattr(self, name, value)
 
     @property
@@ -461,7 +461,7 @@ def _convert(f: Field[Any], value: Any) -> Any:
     items = value if isinstance(value, list) else [value]
     many = typing.get_origin(f.type) is tuple
     if any(isinstance(item, list | dict) for item in items) or (items is value and not many and f.name != "split"):
-        raise UserError(f"{flag(f.name)} can't be a nested value. Give a plain one.")
+        raise UserError(f"{_flag(f.name)} can't be a nested value. Give a plain one.")
     text = ",".join(map(str, items))
     if many:
         return tuple(map(str, items))
@@ -483,7 +483,7 @@ def _convert(f: Field[Any], value: Any) -> Any:
             number = int(text) if text.isdecimal() else float(text)
             if (0 < number < below or (zero and number == 0)) and (f.type is not int or number == int(number)):
                 return int(number) if f.type is int else float(number)
-    raise UserError(f"{flag(f.name)} must be {wanted}, not {text[:40]}.")
+    raise UserError(f"{_flag(f.name)} must be {wanted}, not {text[:40]}.")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -493,7 +493,7 @@ def read_config(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_CONFIG:
         raise UserError(f"{path} is over {_MAX_CONFIG // 1024} KiB, too large for settings. Check the path.")
     text = "".join(read_text(path, str(path)))
-    yaml = require("yaml", "pyyaml") if path.suffix.lower() in (".yaml", ".yml") else None
+    yaml = _require("yaml", "pyyaml") if path.suffix.lower() in (".yaml", ".yml") else None
     syntax_errors = (ValueError, yaml.YAMLError) if yaml else (ValueError,)
     try:
         if max(itertools.accumulate((c in "[{") - (c in "]}") for c in text), default=0) > _MAX_NESTING:
@@ -509,10 +509,9 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def check_divides(cfg: Settings, part: str, whole: str) -> None:
-    if getattr(cfg, whole) % getattr(cfg, part):
-        raise UserError(
-            f"{flag(part)} {getattr(cfg, part)} doesn't divide {flag(whole)} {getattr(cfg, whole)}. Change one of them."
-        )
+    divisor, number = getattr(cfg, part), getattr(cfg, whole)
+    if number % divisor:
+        raise UserError(f"{_flag(part)} {divisor} doesn't divide {_flag(whole)} {number}. Change one of them.")
 
 
 def fix_global_batch(cfg: Settings, size: int, *flags: str) -> None:
@@ -760,9 +759,9 @@ def locate(name: str, cfg: Settings, patterns: Sequence[str]) -> Path:
     is_file_name = path.suffix in (".json", ".pth", ".pt", ".bin", ".safetensors")
     if in_local_folder or is_file_name or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise UserError(f"{name} does not exist. Check the path.")
-    hub = require("huggingface_hub")
+    hub = _require("huggingface_hub")
     if not _is_rank_0():
-        require("huggingface_hub.utils").disable_progress_bars()
+        _require("huggingface_hub.utils").disable_progress_bars()
     cache = cfg.cache / "hub" if cfg.cache_dir else None
     try:
         return Path(
@@ -1118,7 +1117,7 @@ class Tokenizer:
         ):
             ranks = {piece: i for i, piece in enumerate(self.pieces[: self.eot])}
             return tiktoken.Encoding("bpe", pat_str=_GPT2_WORDS, mergeable_ranks=ranks, special_tokens=self._added)
-        library = require("tokenizers")
+        library = _require("tokenizers")
         try:
             engine = library.Tokenizer.from_str(json.dumps(self._spec | {"truncation": None, "padding": None}))
             return engine.compile() if hasattr(engine, "compile") else engine  # a step that version 1 added
@@ -1622,7 +1621,7 @@ def print_sample(cfg: Any, tokenizer: Tokenizer, generate: Callable[..., Iterato
         say("sample: " + " ".join("".join(texts).split()))
     else:
         for text in itertools.chain(texts, "\n"):
-            print(printable(text), end="", flush=True)
+            print(_printable(text), end="", flush=True)
 
 
 def scores(loss_sum: float, tokens: float, text_bytes: float) -> dict[str, Any]:
@@ -1737,7 +1736,7 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], source: str) -> N
 def check_ranks_agree(views: list[Any]) -> None:
     """Given every rank's Run.must_agree, refuse to train on different data or settings."""
     for rank, view in enumerate(views):
-        if different := [flag(name) for name in view if view[name] != views[0].get(name)]:
+        if different := [_flag(name) for name in view if view[name] != views[0].get(name)]:
             raise UserError(
                 f"rank {rank} and rank 0 see different {', '.join(different)}. "
                 "Give every machine the same flags and the same files."
@@ -1801,7 +1800,7 @@ class Run:
         except Timeout:
             raise UserError(f"another run is using {folder}. Wait for it, or choose another --out-dir.") from None
         if cfg.use_wandb:
-            require("wandb")  # before anything is deleted
+            _require("wandb")  # before anything is deleted
         ours = [p for p in folder.rglob("*") if _OUR_FILES.fullmatch(p.relative_to(folder).as_posix())]
         if ours and not _is_run(folder):
             raise UserError(f"{ours[0]} is not from one of our runs, and would be lost. Choose another --out-dir.")
@@ -1819,7 +1818,7 @@ class Run:
         for name, value in self.identity.items():
             if (before := state["identity"].get(name, value)) == value:
                 continue
-            what = {"tokenizer": "--tokenizer or --vocab-size"}.get(name, name if " " in name else flag(name))
+            what = {"tokenizer": "--tokenizer or --vocab-size"}.get(name, name if " " in name else _flag(name))
             change = "differs from that" if name in ("data", "tokenizer") else f"is {value}, not the {before}"
             raise UserError(
                 f"{what} {change} of the run in {self.folder}. "
@@ -1827,7 +1826,7 @@ class Run:
             )
         for name, value in self.cfg.to_dict().items():
             if (before := state["settings"].get(name, value)) != value:
-                say(f"changed: {flag(name)} {before} -> {value}")
+                say(f"changed: {_flag(name)} {before} -> {value}")
 
     def _rewind_metrics(self, step: int) -> None:
         """Drop the rows after `step`: those steps are about to be done again."""
@@ -1839,7 +1838,7 @@ class Run:
             file.write("".join(json.dumps(row) + "\n" for row in self._rows).encode())
 
     def _start_wandb(self, name: str) -> None:
-        wandb, cfg = require("wandb"), self.cfg
+        wandb, cfg = _require("wandb"), self.cfg
         options = dict(id=name, resume="allow", mode="offline" if cfg.offline else None)
         try:
             self._wandb = wandb.init(project=cfg.wandb_project, config=cfg.to_dict(), dir=self.folder, **options)
