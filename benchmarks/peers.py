@@ -44,12 +44,14 @@ def _plain_loop(
 
 def book(
     width: int, heads: int, layers: int, batch: int, seq_len: int, steps: int,
-    compiled: bool = False, device: str = "cpu", drop_rate: float = 0.0,
+    tied: bool = False, compiled: bool = False, device: str = "cpu", drop_rate: float = 0.0,
 ) -> dict[str, float]:  # fmt: skip
     from llms_from_scratch.ch04 import GPTModelFast
 
     shape = dict(vocab_size=50_304, context_length=seq_len, emb_dim=width, n_heads=heads, n_layers=layers)
     model = GPTModelFast(shape | {"drop_rate": drop_rate, "qkv_bias": False})
+    if tied:
+        model.out_head.weight = model.tok_emb.weight
     if device == "cuda":  # the book's GPU recipe
         torch.set_float32_matmul_precision("high")
         model.to(device, torch.bfloat16)
@@ -77,7 +79,7 @@ def trainer(width: int, heads: int, layers: int, batch: int, seq_len: int, steps
     data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_304, (steps * batch, seq_len))]
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
-            folder, per_device_train_batch_size=batch, max_steps=steps, optim="adamw_torch_fused",
+            folder, per_device_train_batch_size=batch, max_steps=steps, optim="adamw_torch_fused", max_grad_norm=0,
             save_strategy="no", logging_strategy="no", report_to=[], disable_tqdm=True, use_cpu=True,
         )  # fmt: skip
         Trainer(

@@ -57,17 +57,18 @@ def _plot(curves: dict[str, list[Result]]) -> None:
     print("  plot: runs/speedrun.png")
 
 
-def _gpt(repeats: int, **shape: int) -> dict[str, Result]:
+def _gpt(repeats: int, tied: bool, **shape: int) -> dict[str, Result]:
+    """Nobody drops out or clips. The Trainer's head is always tied, which saves it a little work."""
     flags = (
         "--preset book --drop-rate 0 --emb-dim {width} --n-heads {heads} --n-layers {layers} --seq-len {seq_len} "
         "--global-batch-size {batch} --max-steps {steps} "
-    ).format(**shape) + f"--data {corpus('middlemarch.txt')} --split 100,0 {QUIET}"
+    ).format(**shape) + f"--data {corpus('middlemarch.txt')} --tie-head {tied} --split 100,0 {QUIET}"
     results = in_turn(
         repeats,
         {
             "gpt_ddp.py": lambda _: ours("gpt_ddp", flags) | {"matmul": peer("matmul")["rate"]},
-            "the book's loop": lambda _: peer("book", 1, **shape),
-            "the book's loop, compiled": lambda _: peer("book", 1, **shape, compiled=True),
+            "the book's loop": lambda _: peer("book", 1, **shape, tied=tied),
+            "the book's loop, compiled": lambda _: peer("book", 1, **shape, tied=tied, compiled=True),
             "transformers' Trainer": lambda _: peer("trainer", 1, **shape),
         },
     )
@@ -77,12 +78,12 @@ def _gpt(repeats: int, **shape: int) -> dict[str, Result]:
 
 def small_gpt(repeats: int) -> None:
     """width 128, 4 layers, 16 x 128 tokens, vocabulary 50,304. Reach: 1.6 x the book's loop, in 0.45 of its memory"""
-    _gpt(repeats, width=128, heads=4, layers=4, batch=16, seq_len=128, steps=8)
+    _gpt(repeats, tied=False, width=128, heads=4, layers=4, batch=16, seq_len=128, steps=8)
 
 
 def gpt2_small(repeats: int) -> None:
-    """GPT-2's 124M shape at 1 x 1,024 tokens. Reach: not behind, and 85% of the matrix-product rate"""
-    results = _gpt(repeats, width=768, heads=12, layers=12, batch=1, seq_len=1024, steps=4)["gpt_ddp.py"]
+    """GPT-2 124M at 1 x 1,024 tokens. Reach: not behind, and 85% of the matrix-product rate"""
+    results = _gpt(repeats, tied=True, width=768, heads=12, layers=12, batch=1, seq_len=1024, steps=4)["gpt_ddp.py"]
     for name, keys in (("the usual count", 2 * 1024), ("only the causal half of attention", 1024)):
         reached = results["rate"] * 6 * 768 * (12 * (12 * 768 + keys) + 50_304)
         share = f"{reached / results['matmul']:.0%} of a matrix product's {results['matmul'] / 1e9:.1f}"
