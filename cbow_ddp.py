@@ -277,9 +277,9 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, table: Tensor, ids: Tensor) -> Tensor:
         ctx.save_for_backward(x, table, ids)
-        size = 512 if x.is_cpu else 2**16  # What is looked up should stay in the CPU's cache.
+        size = 1024 if x.is_cpu else 2**16  # What is looked up should stay in the CPU's cache.
         parts = zip(x.split(size), ids.split(size), strict=True)
-        return torch.cat([rows[:, None] @ F.embedding(words, table).mT for rows, words in parts])[:, 0].float()
+        return torch.cat([F.embedding(words, table).mul_(rows[:, None]).sum(2) for rows, words in parts])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
