@@ -600,7 +600,7 @@ def build_model(cfg: Config) -> tuple[CBOWModel, Tokenizer]:
     else:
         tokenizer = WordTokenizer.from_corpus(cfg)
     cfg.vocab_size = len(tokenizer.pieces)
-    if cfg.accumulation_steps and not cfg.global_batch_size:
+    if cfg.accumulation_steps and not cfg.global_batch_size:  # DDP: every rank makes that many passes
         size = cfg.batch_size * cfg.accumulation_steps * dist.get_world_size()
         common.fix_global_batch(cfg, size, "batch_size", "accumulation_steps")
     if cfg.command == "train":
@@ -631,7 +631,7 @@ def main() -> None:
             common.say(json.dumps(_evaluate_files(model, tokenizer, cfg)))
         elif cfg.command == "neighbors":
             Vectors(model, tokenizer).print_neighbors(cfg.words)
-        elif dist.get_rank() == 0:
+        elif dist.get_rank() == 0:  # DDP: the copies are alike, so one rank exports
             Vectors(model, tokenizer).export(common.export_target(cfg.to, cfg))
         dist.barrier()  # DDP: wait for rank 0 to finish writing
         dist.destroy_process_group()

@@ -593,7 +593,7 @@ def main() -> None:
             common.say(json.dumps(evaluate_model(model, common.load_eval_tokens(cfg, tokenizer), tokenizer, cfg)))
         elif cfg.command == "sample":
             common.print_sample(cfg, tokenizer, generate, model)
-        elif dist.get_rank() == 0:
+        elif dist.get_rank() == 0:  # DDP: the copies are alike, so one rank exports
             export(model, tokenizer, cfg)
         dist.barrier()  # DDP: wait for rank 0 to finish writing
         dist.destroy_process_group()

@@ -261,7 +261,7 @@ def load_checkpoint(run: common.Run, model: GPTModel, optimizer: Any, scaler: to
         # Load after wrapping, as DistributedOptimizer starts with an empty state. Only Adasum saves several.
         states = checkpoint.pop("optimizer_state_dict")
         common.restore_optimizers([optimizer], scaler, states[hvd.rank() % len(states)])
-    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)  # Horovod: all start from the same weights
     return checkpoint
 
 
@@ -346,7 +346,7 @@ def train(model: GPTModel, tokenizer: common.Tokenizer | None, cfg: Config, devi
         lr = lr_factor * common.learning_rate(cfg, run.step)
         loss_sum = train_step(inputs, targets, tokens_in_batch, lr)
         run.tokens_seen += tokens_in_batch
-        stopping = hvd.synchronize(votes).item()
+        stopping = hvd.synchronize(votes).item()  # Horovod: wait for the vote to come in
 
         if run.due(cfg.log_interval):
             run.log_train(sum_over_ranks(loss_sum)[0] / tokens_in_batch, lr)  # Horovod: the whole batch's loss

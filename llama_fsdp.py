@@ -457,7 +457,7 @@ def from_all_ranks(value: Any) -> list[Any]:
 
 
 def from_rank_0(make: Callable[[], Any]) -> Any:
-    """Rank 0 alone calls `make`, and all get the result."""
+    """FSDP, TP, PP: rank 0 alone calls `make`, and all get the result."""
     return from_all_ranks(make() if dist.get_rank() == 0 else None)[0]
 
 
@@ -467,7 +467,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def local(tensor: Any) -> Tensor:
-    """And this is the rank's own piece."""
+    """FSDP, TP: this rank's own piece of a DTensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
@@ -796,12 +796,14 @@ def train(start: Path | None, tokenizer: common.Tokenizer, cfg: Config, device: 
     run = common.Run(cfg, tokenizer, dataset.fingerprint, sum(dataset.sizes) / cfg.global_batch_size)
     run.dry = cfg.autotuner_benchmark or not cfg.do_train
     cfg.warmup_steps = cfg.warmup_steps or round(cfg.warmup_ratio * cfg.max_steps)
-    common.check_ranks_agree(from_all_ranks(run.must_agree))
+    common.check_ranks_agree(from_all_ranks(run.must_agree))  # FSDP, TP, PP: before any rank builds its part
 
     model, parameters = build_model(cfg, mesh, device, None if cfg.stored else start), count_parameters(cfg)
     optimizer, passes = common.adamw(cfg, model.parameters()), Passes(model, cfg, mesh, device)
     loss_scale = 2.0**15 if cfg.dtype == "float16" else 1.0  # keeps small float16 gradients above 0
-    if checkpoint := {} if cfg.autotuner_benchmark else from_rank_0(lambda: run.open(partial(_find_checkpoint, cfg))):
+    # FSDP, TP, PP: rank 0 picks the checkpoint, so that all read their pieces of the same one.
+    checkpoint = {} if cfg.autotuner_benchmark else from_rank_0(lambda: run.open(partial(_find_checkpoint, cfg)))
+    if checkpoint:
         load_shards(training_state(model, optimizer), checkpoint)
         dataset.taken, loss_scale = checkpoint["taken"], checkpoint["loss_scale"] if cfg.dtype == "float16" else 1.0
 
@@ -865,7 +867,7 @@ def train(start: Path | None, tokenizer: common.Tokenizer, cfg: Config, device: 
         test = evaluate_model(passes, test_tokens, tokenizer, cfg.test_iters * tokens_in_batch or 16 * cfg.eval_tokens)
         common.say(f"test {common.describe(test)}")
     if not run.dry:
-        export(model, tokenizer, cfg, mesh)
+        export(model, tokenizer, cfg, mesh)  # FSDP, TP, PP: all ranks take part, as each holds only pieces
     run.finish(final, **({"test_loss": test["loss"], "test_bpb": test["bits_per_byte"]} if test else {}))
 
 
