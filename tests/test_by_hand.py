@@ -1,0 +1,140 @@
+"""The programs in by_hand/ agree with one process and with PyTorch, and say so when they don't."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from processes import free_port, run_program
+
+BY_HAND = Path(__file__).parent.parent / "by_hand"
+PROGRAMS = ["all_reduce", "data_parallel", "sharding", "tensor_parallel", "pipeline"]
+
+# Each mistake: the program, a line of it, the broken line, and the checks that must notice.
+MISTAKES = {
+    "the ring overwrites instead of adding": (
+        "all_reduce",
+        "chunks[to_receive] += pass_on(",
+        "chunks[to_receive] = pass_on(",
+        ["sum vs one process", "sum vs dist.all_reduce"],
+    ),
+    "the ring gathers twice": (
+        "all_reduce",
+        "    all_gather(chunks)\n",
+        "    all_gather(chunks)\n    all_gather(chunks)\n",
+        ["messages", "bytes"],
+    ),
+    "only the last rank has a NaN": (
+        "all_reduce",
+        "    all_gather(chunks)\n",
+        "    all_gather(chunks)\n    if dist.get_rank() == 1:\n        chunks[0, 0] = torch.nan\n",
+        ["sum vs one process", "sum vs dist.all_reduce"],
+    ),
+    "gradients are not all-reduced": (
+        "data_parallel",
+        "start_all_reduce(gradient).wait()",
+        "pass",
+        ["weights vs one process", "weights vs DDP", "bytes all-reduced"],
+    ),
+    "buckets are summed, not averaged": (
+        "data_parallel",
+        "self.flat /= dist.get_world_size()",
+        "pass",
+        ["weights vs one process", "weights vs DDP"],
+    ),
+    "shards are summed, not averaged": (
+        "sharding",
+        "exchange(shards).mean(dim=0)",
+        "exchange(shards).sum(dim=0)",
+        ["weights vs one process", "weights vs FSDP2"] * 3,  # in every stage
+    ),
+    "stage 3 keeps the whole weight alive": (
+        "sharding",
+        "my_rows(weight).clone()",
+        "my_rows(weight)",
+        ["bytes of weights"],
+    ),
+    "the input's gradient is not summed": (
+        "tensor_parallel",
+        "return all_reduce(grad)",
+        "return grad",
+        ["input's gradient", "input's gradient", "bytes all-reduced"],
+    ),
+    "the output's gradient is summed": (
+        "tensor_parallel",
+        "return grad  #",
+        "return all_reduce(grad)  #",
+        ["input's gradient", "weights' gradients"] * 2 + ["bytes all-reduced"],  # against both references
+    ),
+    "the next stage's gradient is ignored": (
+        "pipeline",
+        "y.backward(y_grad)",
+        "y.backward(torch.zeros_like(y))",
+        ["gradients vs one process", "gradients vs PyTorch"] * 2,  # in both schedules
+    ),
+    "1F1B never runs ahead": (
+        "pipeline",
+        "warm_up = min(later_stages, MICRO_BATCHES)",
+        "warm_up = 0",
+        ["idle ticks", "live micro-batches"],
+    ),
+}
+
+
+def broken_copy(program, line, broken_line, folder):
+    source = (BY_HAND / f"{program}.py").read_text()
+    assert source.count(line) == 1
+    path = folder / f"{program}.py"
+    path.write_text(source.replace(line, broken_line))
+    return path
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_program_passes_its_own_check(program, ranks):
+    result = run_program(BY_HAND / f"{program}.py", ranks=ranks)
+    assert result.status == 0, result.out + result.err
+    assert result.out.endswith("PASS\n")
+    assert "WRONG" not in result.out
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_check_names_what_a_broken_line_spoils(mistake, tmp_path):
+    program, line, broken_line, expected = MISTAKES[mistake]
+    result = run_program(broken_copy(program, line, broken_line, tmp_path))
+    assert result.status == 1
+    assert result.out.endswith("FAIL\n"), result.out + result.err
+    assert "Traceback" not in result.err
+
+    findings = [row for row in result.out.splitlines() if "WRONG" in row]
+    assert len(findings) == len(expected), result.out
+    for finding, label in zip(findings, expected, strict=True):
+        assert label in finding
+
+
+def test_schedule_that_would_hang_is_refused(tmp_path):
+    # Later stages run further ahead than earlier ones, and so wait for input that never comes.
+    path = broken_copy("pipeline", "min(later_stages, MICRO_BATCHES)", "stage", tmp_path)
+    result = run_program(path)
+    assert result.status == 1
+    assert "wait for each other" in result.err
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_plain_python_is_told_to_use_torchrun(program):
+    result = run_program(BY_HAND / f"{program}.py", ranks=1)
+    assert result.status == 2
+    (message,) = result.err.splitlines()
+    assert message.startswith("error:")
+    assert "torchrun --nproc_per_node" in message
+
+
+@pytest.mark.slow
+def test_four_ranks_pass_under_torchrun():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "4"]
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    command = [*torchrun, *address, str(BY_HAND / "sharding.py")]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "N = 4 ranks" in result.stdout
+    assert result.stdout.endswith("PASS\n")
