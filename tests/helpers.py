@@ -1,13 +1,12 @@
 """Start the scripts as users do, and read what they leave behind."""
 
 import contextlib
-import gc
 import importlib
 import importlib.util
 import io
 import json
 import os
-import socket
+import re
 import subprocess
 import sys
 import time
@@ -19,6 +18,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from processes import free_port, run_program
 
 import common
 
@@ -58,12 +58,6 @@ def command(script, args, ranks=1, launcher=()):
     return [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", str(ranks), *launcher, *program]
 
 
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return str(listener.getsockname()[1])
-
-
 def start(script, args, ranks=1, launcher=(), env=None, **options):
     pipes = dict(stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     env = os.environ | (env or {})
@@ -97,8 +91,18 @@ def finish(process, check=True, timeout=400):
 
 def run(script, *args, ranks=1, launcher=(), check=True):
     """One rank runs in this process, which saves importing torch again. More are real processes."""
-    if ranks > 1 or launcher or script == "gpt_horovod":
-        return finish(start(script, args, ranks, launcher), check)
+    if launcher or (script == "gpt_horovod" and ranks > 1):
+        result = finish(start(script, args, ranks, launcher), check=False)
+        result.is_from_a_launcher = True
+    elif ranks > 1 or script == "gpt_horovod":
+        result = run_program(ROOT / f"{script}.py", args, ranks)
+    else:
+        result = _run_here(script, args)
+    assert not check or result.status == 0, result.out + result.err
+    return result
+
+
+def _run_here(script, args):
     out, err, status = io.StringIO(), io.StringIO(), 0
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         patch.setattr(sys, "argv", [script, *map(str, args)])
@@ -106,12 +110,7 @@ def run(script, *args, ranks=1, launcher=(), check=True):
             importlib.import_module(script).main()
         except SystemExit as leaving:
             status = leaving.code
-        finally:
-            if dist.is_initialized():
-                dist.destroy_process_group()
-    if status:
-        gc.collect()  # frees the lock on the run's folder, as the end of a process would
-    assert not check or status == 0, out.getvalue() + err.getvalue()
+    assert not dist.is_initialized()
     return SimpleNamespace(status=status, out=out.getvalue(), err=err.getvalue())
 
 
@@ -120,13 +119,17 @@ def the_error(result):
     lines = [line.split("<stderr>:")[-1] for line in result.err.splitlines()]
     errors = [line for line in lines if line.startswith("error: ")]
     assert result.status != 0 and len(errors) == 1, result.out + result.err
-    assert f'File "{ROOT / "common.py"}"' not in result.err and ", in main\n    train" not in result.err
+    frames = [Path(name) for name in re.findall(r'File "(.*)", line \d+', result.err)]
+    assert not [frame for frame in frames if frame.parent == ROOT], result.err  # A launcher has its own traceback.
     return errors[0]
 
 
 def refused(script, *args, **options):
     result = run(script, *args, check=False, **options)
-    assert result.status == 2 or options, result.out + result.err
+    if hasattr(result, "is_from_a_launcher"):  # It has a status of its own, and reports that of its worker.
+        assert result.status == 2 or re.search(r"(?i)exit ?code *: +2\b", result.out + result.err), result.err
+    else:
+        assert result.status == 2, result.out + result.err
     return the_error(result)
 
 
