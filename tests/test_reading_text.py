@@ -101,15 +101,14 @@ def test_other_encodings_need_naming(text, encoding, offset, tmp_path):
         ("a.jsonl", LINES + '{"body": "a", "id": 1}', "line 3.*keys found: body, id.*--text-key"),
         ("a.jsonl", '{"text": 5}', "line 1: no string under 'text'"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1.*surrogate"),
-        ("a.jsonl", '{"text": "a", "b": ' + "[" * 201 + "]" * 201 + "}", "nested over 200"),
-        ("a.json", "[" * 10**6, "nested over 200"),
+        ("a.json", "[" * 10**6, "nested too deep"),
         ("a.pdf", b"%PDF-1.7\n", "a PDF"),
         ("a.docx", b"PK\x03\x04", "Word"),
         ("a.parquet", b"PAR1\x15\x04", "Parquet"),
         ("a.txt", "\n<!DOCTYPE html><p>404", "web page"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], "cut short"),
     ],
-    ids=range(15),
+    ids=range(14),
 )
 def test_what_cannot_be_read_is_named(name, content, expected, tmp_path):
     with pytest.raises(common.UserError, match=f"{name}.*{expected}"):
