@@ -7,7 +7,7 @@
     python gpt_ddp.py export --to my-gpt           # a folder for transformers
 
 Sections follow the chapters of Raschka's "Build a Large Language Model (From Scratch)".
-Lines marked DDP are all that distribution adds.
+Lines marked DDP are all that distribution adds. A first reading can stop at the appendix.
 
 A process is called a rank, and world_size is their number. Each step's global batch is shared out among
 the ranks, and a rank gets through its share in one or more passes of at most --batch-size windows.
@@ -20,6 +20,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,38 +39,14 @@ from common import UserError, setting
 # Settings
 #####################################
 
-# fmt: off
-_GPT2 = dict(epochs=50, warmup_steps=20, log_interval=10)
-_SMALL = dict(optimizer="muon", lr_schedule="trapezoid", min_lr=0.0, weight_decay=0.0, adam_beta1=0.7, init_std=0.05,
-              tie_head=False, drop_rate=0.0, n_heads=2)
-_PRESETS: dict[str, dict[str, Any]] = {
-    "gpt2-small":  _GPT2,  # Its sizes are the defaults below.
-    "gpt2-medium": dict(_GPT2, emb_dim=1024, n_heads=16, n_layers=24, lr=3e-4, batch_size=16),
-    "gpt2-large":  dict(_GPT2, emb_dim=1280, n_heads=20, n_layers=36, lr=2.5e-4, batch_size=8),
-    "gpt2-xl":     dict(_GPT2, emb_dim=1600, n_heads=25, n_layers=48, lr=2e-4, batch_size=4),
-    "book":        dict(_GPT2, tie_head=False, init_std=0.0, lr_schedule="constant", warmup_steps=0, grad_clip=0.0,
-                        adam_beta2=0.999),
-    "finetune":    dict(seq_len=256, global_batch_size=8, batch_size=4, max_steps=100, lr=1e-4, warmup_steps=5,
-                        drop_rate=0.0, log_interval=10, eval_interval=50),
-    "laptop":      dict(_SMALL, vocab_size=4096, emb_dim=64, n_layers=2, seq_len=64, global_batch_size=96,
-                        batch_size=48, max_steps=300, lr=0.03, muon_lr=0.03, weight_decay=0.1, warmup_steps=5,
-                        log_interval=10, eval_interval=50),
-    "speedrun":    dict(_SMALL, vocab_size=2048, emb_dim=32, n_layers=1, seq_len=16, global_batch_size=64,
-                        batch_size=64, max_steps=100, lr=0.045, muon_lr=0.034, warmup_steps=2),
-    "speedrun-bytes": dict(_SMALL, tokenizer="bytes", emb_dim=64, n_layers=1, seq_len=32, max_steps=850, lr=0.01,
-                           muon_lr=0.015, warmup_steps=5, adam_beta2=0.99),
-}
-# fmt: on
-
 
 @dataclass
 class Config(common.SamplingSettings, common.Settings):
     """the model and its optimizer"""
 
-    SCRIPT = "gpt_ddp"
-    COMMANDS = ("train", "sample", "eval", "export")
-    PRESETS = _PRESETS
-
+    # Each field is a flag, and a resumed run can't change a `fixed` one. The defaults are GPT-2 124M's.
+    # common.Settings adds those of every script: --data, --global-batch-size, --batch-size, --lr, --seed, ...
+    # On a CPU, the `laptop` preset in the appendix makes it 2 layers of 64, and 96 windows of 64 tokens a step.
     seq_len: int = setting(1024, "tokens in a training window", fixed=True)
     stride: int = setting(0, "tokens from one window's start to the next (else --seq-len)", fixed=True)
     context_length: int = setting(0, "positions that the model knows (else --seq-len)", fixed=True)
@@ -80,13 +57,22 @@ class Config(common.SamplingSettings, common.Settings):
     drop_rate: float = setting(0.1, "dropout", zero=True, below=1, fixed=True)
     qkv_bias: bool = setting(False, "give queries, keys and values a bias", fixed=True)
     tie_head: bool = setting(True, "use the token embeddings as the output head", fixed=True)
+    gelu: Literal["tanh", "none"] = setting("tanh", "its approximation: the book's, or none", fixed=True)
+    norm_eps: float = setting(1e-5, "LayerNorm's guard against dividing by zero", fixed=True)
     init_std: float = setting(0.02, "spread of the initial weights; 0 keeps PyTorch's own", zero=True, fixed=True)
-    init_embeddings: str = setting("", "start from token embeddings made by cbow_ddp.py")
+    init_embeddings: str = setting("", "start from token embeddings made by cbow_ddp.py", weights=True)
     optimizer: Literal["adamw", "muon"] = setting("adamw", "for the blocks' matrices", fixed=True)
     muon_lr: float = setting(0.02, "Muon's peak rate; --lr is AdamW's")
     chunked_loss: bool = setting(True, "never hold all the logits at once")
-    profile: bool = setting(False, "trace a few steps, and print where their time goes")
-    to: str = setting("", "the folder that export writes")
+    bucket_mb: float = setting(0, "DDP sends gradients in buckets of so many MB (else 25)")
+    to: str = setting("", "the folder or file that export writes", once=True, place=True)
+    format: Literal["transformers", "book"] = setting("transformers", "whom export writes for", once=True)
+
+    SCRIPT = "gpt_ddp"
+    COMMANDS = ("train", "sample", "eval", "export")
+
+    def settle(self) -> None:
+        _work_out_the_rest(self)
 
 
 #####################################
@@ -98,19 +84,19 @@ class GPTDatasetV1(Dataset[tuple[Tensor, Tensor]]):
     """The book's sliding window (2.6), over memory-mapped tokens instead of a list."""
 
     def __init__(self, tokens: common.Tokens, max_length: int, stride: int) -> None:
-        self.tokens, self.max_length, self.stride = tokens, max_length, stride
+        self.tokens = tokens
+        self.max_length = max_length
+        self.stride = stride
 
     def __len__(self) -> int:
         return len(range(0, len(self.tokens) - self.max_length, self.stride))
 
     def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
-        """One window's inputs and targets, or an array of them. Outside the data, targets count for nothing."""
+        """A window's inputs and targets; or, for an array of indices, an array of each.
+
+        The index PAD stands for no window. Its targets are all IGNORE, which adds nothing to any loss or count.
+        """
         return self.tokens.examples(index * self.stride, self.max_length)
-
-
-def my_share(windows: np.ndarray, batch_size: int) -> np.ndarray:
-    """DDP: this rank's windows, as (passes, batch). Padding gives all ranks the same number of passes."""
-    return common.deal(windows, dist.get_world_size(), batch_size)[dist.get_rank()]
 
 
 def create_dataloader_v1(dataset: GPTDatasetV1, cfg: Config, first_step: int, pin: bool) -> DataLoader[Any]:
@@ -118,13 +104,25 @@ def create_dataloader_v1(dataset: GPTDatasetV1, cfg: Config, first_step: int, pi
 
     The book's DistributedSampler splits the epoch among the ranks and then batches, so more ranks mean a
     bigger batch and another result. It also repeats windows to even out the ranks, and can't start in the
-    middle of an epoch. Ours first picks the step's global batch, and then splits that.
+    middle of an epoch. We first pick the step's global batch, and then split that.
     """
-    sampler = (
-        my_share(common.global_batch(step, len(dataset), cfg.global_batch_size, cfg.seed), cfg.batch_size)
-        for step in range(first_step, cfg.max_steps)
-    )
-    return DataLoader(dataset, batch_size=None, sampler=sampler, pin_memory=pin)
+    return DataLoader(dataset, batch_size=None, sampler=_my_windows(len(dataset), cfg, first_step), pin_memory=pin)
+
+
+def _my_windows(n_windows: int, cfg: Config, first_step: int) -> Iterator[np.ndarray]:
+    for steps_done in range(first_step, cfg.max_steps):
+        # Each epoch shuffles the windows by the seed, and each step takes the next global_batch_size of them.
+        # Nothing in this line depends on the rank, so all ranks pick the same windows without a word.
+        windows = common.global_batch(steps_done, n_windows, cfg.global_batch_size, cfg.seed)
+        yield my_share(windows, cfg.batch_size)
+
+
+def my_share(windows: np.ndarray, batch_size: int) -> np.ndarray:
+    """DDP: this rank's windows, as (passes, batch). PAD fills them up, so that all ranks make the same passes.
+
+    Ten windows on three ranks, in passes of two:  [[0 1] [6 7]]   [[2 3] [8 9]]   [[4 5] [PAD PAD]]
+    """
+    return common.deal(windows, _world_size(), batch_size)[_rank()]
 
 
 #####################################
@@ -138,28 +136,38 @@ KVCache = list[Tensor]  # empty at first, then [keys, values]
 class MultiHeadAttention(nn.Module):
     def __init__(self, cfg: dict[str, Any]) -> None:
         super().__init__()
-        self.n_heads, self.drop_rate = cfg["n_heads"], cfg["drop_rate"]
+        self.n_heads = cfg["n_heads"]
+        self.drop_rate = cfg["drop_rate"]
         self.qkv = nn.Linear(cfg["emb_dim"], 3 * cfg["emb_dim"], bias=cfg["qkv_bias"])
         self.proj = nn.Linear(cfg["emb_dim"], cfg["emb_dim"])
 
     def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
         b, t, _ = x.shape
-        parts = self.qkv(x).chunk(3, dim=-1)
-        q, k, v = (part.view(b, t, self.n_heads, -1).transpose(1, 2) for part in parts)  # (b, heads, t, head_dim)
+        q, k, v = self.qkv(x).chunk(3, dim=-1)  # each (batch, tokens, emb_dim)
+        q = q.view(b, t, self.n_heads, -1).transpose(1, 2)  # (batch, heads, tokens, head_dim)
+        k = k.view(b, t, self.n_heads, -1).transpose(1, 2)
+        v = v.view(b, t, self.n_heads, -1).transpose(1, 2)
+
+        if cache:  # After the prompt, t is 1, and that token sees all before it.
+            k = torch.cat([cache[0], k], dim=2)
+            v = torch.cat([cache[1], v], dim=2)
         if cache is not None:
-            if cache:  # After the prompt, t is 1, and that token sees all before it.
-                k, v = torch.cat([cache[0], k], dim=2), torch.cat([cache[1], v], dim=2)
-            cache[:] = k, v
+            cache[:] = [k, v]
+
         dropout = self.drop_rate if self.training else 0.0
         context = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=t > 1)
-        return self.proj(context.transpose(1, 2).reshape(b, t, -1))
+        context = context.transpose(1, 2).reshape(b, t, -1)  # (batch, tokens, emb_dim)
+        return self.proj(context)
 
 
 class FeedForward(nn.Module):
     def __init__(self, cfg: dict[str, Any]) -> None:
         super().__init__()
-        width = cfg["emb_dim"]
-        self.layers = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
+        self.layers = nn.Sequential(
+            nn.Linear(cfg["emb_dim"], 4 * cfg["emb_dim"]),
+            nn.GELU(cfg.get("gelu", "tanh")),
+            nn.Linear(4 * cfg["emb_dim"], cfg["emb_dim"]),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layers(x)
@@ -170,17 +178,18 @@ class TransformerBlock(nn.Module):
         super().__init__()
         self.att = MultiHeadAttention(cfg)
         self.ff = FeedForward(cfg)
-        self.norm1 = nn.LayerNorm(cfg["emb_dim"])
-        self.norm2 = nn.LayerNorm(cfg["emb_dim"])
+        self.norm1 = nn.LayerNorm(cfg["emb_dim"], cfg.get("norm_eps", 1e-5))
+        self.norm2 = nn.LayerNorm(cfg["emb_dim"], cfg.get("norm_eps", 1e-5))
         self.drop_shortcut = nn.Dropout(cfg["drop_rate"])
 
     def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
         x = x + self.drop_shortcut(self.att(self.norm1(x), cache))
-        return x + self.drop_shortcut(self.ff(self.norm2(x)))
+        x = x + self.drop_shortcut(self.ff(self.norm2(x)))
+        return x
 
 
 class GPTModel(nn.Module):
-    """Takes the book's config dict. `tie_head`, `init_std` and `chunked_loss` are optional additions to it."""
+    """Takes the book's config dict. The keys that are read with `get` are optional additions to it."""
 
     def __init__(self, cfg: dict[str, Any]) -> None:
         super().__init__()
@@ -189,23 +198,18 @@ class GPTModel(nn.Module):
         self.pos_emb = nn.Embedding(cfg["context_length"], cfg["emb_dim"])
         self.drop_emb = nn.Dropout(cfg["drop_rate"])
         self.trf_blocks = nn.ModuleList(TransformerBlock(cfg) for _ in range(cfg["n_layers"]))
-        self.final_norm = nn.LayerNorm(cfg["emb_dim"])
+        self.final_norm = nn.LayerNorm(cfg["emb_dim"], cfg.get("norm_eps", 1e-5))
         self.out_head = nn.Linear(cfg["emb_dim"], cfg["vocab_size"], bias=False)
         if cfg.get("tie_head"):
             self.out_head.weight = self.tok_emb.weight
-        if std := cfg.get("init_std"):  # GPT-2's initial weights; the book keeps PyTorch's
-            for name, p in self.named_parameters():
-                if name.endswith(("proj.weight", "layers.2.weight")):  # 2 per block add to the shortcut
-                    nn.init.normal_(p, std=std / math.sqrt(2 * cfg["n_layers"]))
-                elif p.ndim == 2:
-                    nn.init.normal_(p, std=std)
-                elif name.endswith("bias"):
-                    nn.init.zeros_(p)
+        if cfg.get("init_std"):  # The book keeps PyTorch's initial weights.
+            _initialise_like_gpt2(self, cfg["init_std"])
 
     def features(self, in_idx: Tensor, caches: list[KVCache] | None = None) -> Tensor:
         """What the head sees: (batch, tokens, emb_dim)."""
-        seen = caches[0][0].shape[2] if caches and caches[0] else 0
-        x = self.drop_emb(self.tok_emb(in_idx) + self.pos_emb.weight[seen : seen + in_idx.shape[1]])
+        seen = caches[0][0].shape[2] if caches and caches[0] else 0  # the tokens whose keys are cached
+        positions = self.pos_emb.weight[seen : seen + in_idx.shape[1]]
+        x = self.drop_emb(self.tok_emb(in_idx) + positions)
         for i, block in enumerate(self.trf_blocks):
             x = block(x, caches[i] if caches else None)
         return self.final_norm(x)
@@ -215,9 +219,8 @@ class GPTModel(nn.Module):
         x = self.features(in_idx)
         if targets is None:
             return self.out_head(x)
-        if self.cfg.get("chunked_loss", True):  # The logits would be the largest tensor by far.
-            return common.chunked_loss(x, self.out_head.weight, targets)
-        return F.cross_entropy(self.out_head(x).flatten(0, 1), targets.flatten(), reduction="sum")
+        # The cross-entropy of out_head(x), a few rows at a time: all the logits would be the largest tensor by far.
+        return common.head_loss(x, self.out_head, targets, chunked=self.cfg.get("chunked_loss", True))
 
 
 @torch.no_grad()
@@ -225,81 +228,419 @@ def generate(
     model: GPTModel,
     prompt: list[int],
     max_new_tokens: int,
-    pick: Callable[[Tensor], int] = lambda logits: int(logits.argmax()),
+    pick: Callable[[Tensor], int] = common.likeliest,
     use_cache: bool = True,
 ) -> Iterator[int]:
     """Yield new tokens one by one (4.7, 5.3). `pick` chooses each from its logits."""
     model.eval()
-    ids, context_length = list(prompt), model.cfg["context_length"]
+    device = model.tok_emb.weight.device
+    context_length = model.cfg["context_length"]
+    ids = list(prompt)
     caches: list[KVCache] = []
     for _ in range(max_new_tokens):
         if use_cache and caches and len(ids) <= context_length:
             new = ids[-1:]
         else:  # Once the window slides, every token has a new position, and the cache is of no use.
-            new, caches = ids[-context_length:], [[] for _ in model.trf_blocks]
-        x = model.features(torch.tensor([new], device=model.tok_emb.weight.device), caches)
+            new = ids[-context_length:]
+            caches = [[] for _ in model.trf_blocks]
+        x = model.features(torch.tensor([new], device=device), caches)
         ids.append(pick(model.out_head(x[0, -1])))
         yield ids[-1]
 
 
 #####################################
-# Appendix A.9: distributed set-up
+# The book's appendix A.9: distributed set-up
 #####################################
 
 
 def ddp_setup() -> None:
-    """DDP: join the other ranks. torchrun tells each process who it is, in environment variables."""
-    # Two libraries move tensors: NCCL those on a GPU, and gloo the rest (on Windows, all of them).
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-    # Usually, init_process_group(backend) is all there is to it: it finds the other ranks through a key-value
-    # store at MASTER_ADDR. We open the store ourselves, so that a restart doesn't find dead ranks' addresses.
-    if "RANK" in os.environ:
-        store, rank, world_size = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(common.attempt_name(store, rank, world_size), store)
-    else:  # Plain `python` is a group of one, so the code below has no second case.
-        store, rank, world_size = dist.FileStore(common.scratch_file(), 1), 0, 1
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    """DDP: join the other ranks. torchrun starts them, and tells each who it is in environment variables."""
+    # Two libraries move tensors: NCCL those on a GPU, and gloo the rest.
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    # The backend alone would do under torchrun. The rest lets plain `python` and restarts work too.
+    dist.init_process_group(backend, **_where_to_meet())
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0  # DDP: a notebook has no process group
+
+
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def sum_over_ranks(*values: float | Tensor) -> list[float]:
     """DDP: add up each value over all ranks. Every rank must call this, and all get the result."""
     totals = torch.tensor([float(value) for value in values], dtype=torch.float64)
-    dist.all_reduce(totals)
+    if _world_size() > 1:
+        dist.all_reduce(totals)
     return totals.tolist()
+
+
+def from_all_ranks(value: Any) -> list[Any]:
+    """DDP: every rank's value, in the order of the ranks. Every rank must call this, and all get the list."""
+    values = [value] * _world_size()
+    if _world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def load_checkpoint(run: common.Run) -> dict[str, Any]:
     """DDP: check that the ranks agree. Then rank 0 sends its checkpoint, so machines need share no disk."""
-    views = [None] * dist.get_world_size()
-    dist.all_gather_object(views, run.must_agree)
-    common.check_ranks_agree(views)
-    message = [run.open()]
-    if dist.get_world_size() > 1:
+    common.check_ranks_agree(from_all_ranks(run.must_agree))
+    message = [run.open()]  # {} on the other ranks, and in a new run
+    if _world_size() > 1:
         dist.broadcast_object_list(message, src=0)
     return message[0]
 
 
-def wrap_in_ddp(model: GPTModel, device: torch.device) -> Any:
-    """DDP: copy rank 0's weights to all, and average the gradients during every backward pass."""
-    if dist.get_world_size() == 1:
+def wrap_in_ddp(model: GPTModel, device: torch.device, bucket_mb: Any = None) -> Any:
+    """DDP: copy rank 0's weights to all. From then on, backward() also averages the gradients over the ranks.
+
+    It doesn't wait for the end: it sends each bucket of gradients as it fills, the last layers' first.
+    """
+    if _world_size() == 1:
         return model
-    ddp_model = DDP(model, gradient_as_bucket_view=True)
-    # DDP sends gradients in buckets, which it rearranges after its first pass. That changes the rounding,
-    # so get it over with now: a resumed run then matches an unbroken one bit for bit.
+    ddp_model = DDP(model, bucket_cap_mb=bucket_mb or None, gradient_as_bucket_view=True)
+    # DDP rearranges its buckets after its first pass, which changes the rounding. Get that over with
+    # on a dummy token, and a resumed run matches an unbroken one bit for bit.
     token = torch.zeros(1, 1, dtype=torch.long, device=device)
     ddp_model(token, token).backward()
     return ddp_model
 
 
 #####################################
-# Chapter 5 and appendix D: training
+# Chapter 5 and the book's appendix D: training
 #####################################
+
+
+@torch.profiler.record_function("forward")
+def calc_loss_batch(inputs: Tensor, targets: Tensor, model: Any, cfg: Config, device: torch.device) -> Tensor:
+    """The sum of the losses, where the book takes their mean: sums can be added up over passes and ranks."""
+    inputs = inputs.to(device, non_blocking=True)
+    targets = targets.to(device, non_blocking=True)
+    with common.autocast(cfg, device):
+        return model(inputs, targets)
+
+
+def accumulate_gradients(
+    ddp_model: Any, inputs: Tensor, targets: Tensor, n_tokens: float, scaler: torch.GradScaler, cfg: Config
+) -> Tensor:
+    """Leave on every rank the gradient of the global batch's mean loss. Returns this rank's sum of losses."""
+    device = next(ddp_model.parameters()).device
+    loss_sum = torch.zeros((), device=device)  # stays on the device: reading it would stall a GPU
+    passes = len(inputs)
+    for i in range(passes):
+        # DDP: send the gradients in the last pass only. Until then, no_sync just piles them up.
+        keep_local = i < passes - 1 and _world_size() > 1
+        with ddp_model.no_sync() if keep_local else nullcontext():
+            loss = calc_loss_batch(inputs[i], targets[i], ddp_model, cfg, device)
+            # DDP adds up the ranks' gradients and divides by world_size. Undo that division, and what is left
+            # is (the sum over all tokens) / n_tokens, however the tokens were shared out.
+            weight = _world_size() / n_tokens
+            scaler.scale(loss * weight).backward()
+        loss_sum += loss.detach()
+    return loss_sum
+
+
+def clip_and_step(
+    model: GPTModel, optimizers: list[torch.optim.Optimizer], scaler: torch.GradScaler, lr: float, cfg: Config
+) -> Tensor:
+    """Update the weights. Returns the gradient's norm before clipping."""
+    for optimizer in optimizers:
+        scaler.unscale_(optimizer)
+    grad_norm = common.clip_gradients(model, cfg.grad_clip)
+    overflowed = scaler.is_enabled() and not grad_norm.isfinite()  # Then all skip the step, and the scale shrinks.
+    if not overflowed:
+        for optimizer in optimizers:
+            common.set_lr(optimizer, lr * optimizer.defaults["lr"] / cfg.lr)  # each from its own peak
+            optimizer.step()
+    scaler.update()
+    return grad_norm
+
+
+@torch.no_grad()
+def evaluate_model(
+    model: GPTModel,
+    tokens: common.Tokens,
+    tokenizer: common.Tokenizer,
+    cfg: Config | None = None,
+    limit: float = math.inf,
+) -> dict[str, Any]:
+    """Score each token once, or an evenly spaced `limit` of them (5.1)."""
+    cfg = cfg or Config(seq_len=model.cfg["context_length"], batch_size=4)
+    model.eval()
+    device = model.tok_emb.weight.device
+    dataset = GPTDatasetV1(tokens, cfg.seq_len, stride=cfg.seq_len)
+    n_windows = math.ceil((len(tokens) - 1) / cfg.seq_len)  # The last may be short.
+    windows = common.held_out(n_windows, limit / cfg.seq_len)
+
+    loss_sum = 0.0
+    n_tokens = 0
+    n_bytes = 0
+    for batch in my_share(windows, cfg.batch_size):
+        inputs, targets = dataset[batch]
+        loss_sum += calc_loss_batch(inputs, targets, model, cfg, device).item()
+        n_tokens += int((targets != common.IGNORE).sum())
+        n_bytes += tokenizer.count_bytes(targets)
+    return common.scores(*sum_over_ranks(loss_sum, n_tokens, n_bytes))  # DDP: each rank has scored its share
+
+
+def train(model: GPTModel, tokenizer: common.Tokenizer, cfg: Config, device: torch.device) -> None:
+    """The book's train_model_simple (5.2), with warm-up, decay and clipping."""
+    with common.roll_call(from_all_ranks, "reading the data"):  # DDP: a slow rank says that it is still there
+        train_tokens, val_tokens = common.load_split(cfg, tokenizer, cfg.seq_len + 1)
+    dataset = GPTDatasetV1(train_tokens, cfg.seq_len, cfg.stride)
+    validate = partial(evaluate_model, model, val_tokens, tokenizer, cfg)
+    optimizers = create_optimizers(model, cfg)  # AdamW, and in some presets Muon too
+    # In float16 the scaler keeps small gradients above 0. Otherwise it does nothing.
+    scaler = torch.GradScaler(device.type, enabled=cfg.dtype == "float16")
+
+    # The run counts the steps, and keeps the folder and the log. Only rank 0's writes anything.
+    steps_per_epoch = math.ceil(len(dataset) / cfg.global_batch_size)
+    run = common.Run(cfg, tokenizer, train_tokens.fingerprint, steps_per_epoch, val_tokens.fingerprint)
+    checkpoint = load_checkpoint(run)
+    if checkpoint:
+        common.load_weights(model, checkpoint.pop("model_state_dict"), "the checkpoint")
+        common.restore_optimizers(optimizers, scaler, checkpoint.pop("optimizer_state_dict"))
+
+    ddp_model = wrap_in_ddp(model, device, cfg.bucket_mb)
+    if common.can_compile(cfg, device):
+        ddp_model = torch.compile(ddp_model)
+    about_the_data = common.describe_data(cfg, train_tokens, val_tokens)
+    run.start(checkpoint, device, _world_size(), _count_parameters(model), about_the_data, _flops_per_token(cfg))
+    if run.evaluates_first:
+        run.log_eval(validate(cfg.eval_tokens))
+
+    loader = create_dataloader_v1(dataset, cfg, run.step, pin=device.type == "cuda")
+    for inputs, targets in run.steps(loader):  # counts run.step, from 1
+        model.train()
+        model.zero_grad()
+        common.seed_step(cfg.seed, run.step, _rank())  # DDP: each rank needs its own dropout masks
+
+        # DDP: count the targets of all ranks. If one rank is told to stop, all do.
+        my_tokens = (targets != common.IGNORE).sum()
+        n_tokens, stop_votes = sum_over_ranks(my_tokens, run.wants_to_stop)
+        run.count_tokens(n_tokens)
+
+        loss_sum = accumulate_gradients(ddp_model, inputs, targets, n_tokens, scaler, cfg)
+        # DDP: all ranks hold the same weights and gradients, so all take the same step. No weights are sent.
+        lr = common.learning_rate(cfg, run.step)
+        grad_norm = clip_and_step(model, optimizers, scaler, lr, cfg)
+
+        if run.due(cfg.log_interval):
+            [total_loss] = sum_over_ranks(loss_sum)  # DDP: the whole batch's
+            run.log_train(total_loss / n_tokens, lr, grad_norm)
+        if run.due(cfg.eval_interval):
+            with run.paused():  # the clock, that is
+                run.log_eval(validate(cfg.eval_tokens))
+                common.print_sample(cfg, tokenizer, generate, model)
+        elif run.due(cfg.save_interval):
+            with run.paused():  # Score every checkpoint, so that the best can be kept.
+                run.note_score(validate(cfg.eval_tokens))
+        if run.due(cfg.save_interval) or stop_votes:
+            with run.paused():  # DDP: the copies are alike, so rank 0's is all that we save
+                run.save(model.state_dict(), common.optimizer_state(optimizers, scaler))
+        if stop_votes:
+            break
+
+    final = validate(cfg.final_eval_tokens) if run.is_over else None
+    run.finish(final, model)
+
+
+#####################################
+# The command line
+#####################################
+
+
+def main() -> None:
+    try:
+        with common.plain_errors():
+            ddp_setup()  # DDP: first of all. Once ranks are connected, one that fails leaves no other waiting.
+            cfg = Config.parse(__doc__, gather=from_all_ranks)  # DDP: all learn whether there is a run to resume
+            if cfg.has_nothing_to_do:
+                cfg.say_finished()
+            else:
+                _run_command(cfg)
+            dist.barrier()  # DDP: wait for rank 0 to finish writing
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _run_command(cfg: Config) -> None:
+    # DDP: RANK numbers all processes, and LOCAL_RANK those on this machine. The latter picks the GPU.
+    local_rank = int(os.getenv("LOCAL_RANK", "0"))
+    local_size = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    device = common.pick_device(cfg, local_rank, local_size)
+    with common.roll_call(from_all_ranks, "loading the model"):
+        model, tokenizer = build_model(cfg)
+    model.to(device)
+
+    if cfg.command == "train":
+        train(model, tokenizer, cfg, device)
+    elif cfg.command == "eval":
+        with common.roll_call(from_all_ranks, "reading the data"):
+            tokens = common.load_eval_tokens(cfg, tokenizer)
+        common.say(json.dumps(evaluate_model(model, tokens, tokenizer, cfg)))
+    elif cfg.command == "sample":
+        common.print_sample(cfg, tokenizer, generate, model)
+    elif _rank() == 0:  # DDP: the copies are alike, so one rank exports
+        export(model, tokenizer, cfg)
+
+
+def load(source: str | Path, **settings: Any) -> tuple[GPTModel, common.Tokenizer]:
+    """For use from Python: a run, checkpoint, file, folder or Hub name. `settings` are flags, as in n_heads=4."""
+    model, tokenizer = build_model(Config.for_loading(source, **settings))
+    return model.eval(), tokenizer
+
+
+#####################################
+# Appendix: presets and derived settings
+#####################################
+
+# fmt: off
+_GPT2 = dict(epochs=50, warmup_steps=20, log_interval=10)
+_SMALL = dict(optimizer="muon", lr_schedule="trapezoid", min_lr=0.0, weight_decay=0.0, adam_beta1=0.7, init_std=0.05,
+              tie_head=False, drop_rate=0.0, n_heads=2)
+Config.PRESETS = {
+    "gpt2-small":  _GPT2,
+    "gpt2-medium": dict(_GPT2, emb_dim=1024, n_heads=16, n_layers=24, lr=3e-4, batch_size=16),
+    "gpt2-large":  dict(_GPT2, emb_dim=1280, n_heads=20, n_layers=36, lr=2.5e-4, batch_size=8),
+    "gpt2-xl":     dict(_GPT2, emb_dim=1600, n_heads=25, n_layers=48, lr=2e-4, batch_size=4),
+    "book":        dict(_GPT2, tie_head=False, init_std=0.0, lr_schedule="constant", warmup_steps=0, grad_clip=0.0,
+                        adam_beta2=0.999),
+    "finetune":    dict(seq_len=256, global_batch_size=8, batch_size=4, max_steps=100, lr=1e-4, warmup_steps=5,
+                        drop_rate=0.0, log_interval=10, eval_interval=50, save_interval=50),
+    "laptop":      dict(_SMALL, vocab_size=4096, emb_dim=64, n_layers=2, seq_len=64, global_batch_size=96,
+                        batch_size=48, max_steps=300, lr=0.03, muon_lr=0.03, weight_decay=0.1, warmup_steps=5,
+                        log_interval=10, eval_interval=50, save_interval=50),
+    "speedrun":    dict(_SMALL, vocab_size=2048, emb_dim=32, n_layers=1, seq_len=16, global_batch_size=64,
+                        batch_size=64, max_steps=100, lr=0.045, muon_lr=0.034, warmup_steps=2),
+    "speedrun-bytes": dict(_SMALL, tokenizer="bytes", emb_dim=64, n_layers=1, seq_len=32, max_steps=850, lr=0.01,
+                           muon_lr=0.015, warmup_steps=5, adam_beta2=0.99),
+}
+# fmt: on
+
+
+def _work_out_the_rest(cfg: Config) -> None:
+    """All the derived settings. It is safe to repeat: each follows its source, unless it was chosen."""
+    cfg.derive("stride", cfg.seq_len)
+    cfg.derive("context_length", cfg.seq_len)
+    cfg.derive("padded_vocab_size", common.round_up(common.expected_vocab_size(cfg), 64))  # suits GPUs
+
+
+def build_model(cfg: Config) -> tuple[GPTModel, common.Tokenizer]:
+    """A new model, or the one in --init-from. Commands other than train default to the one in --out-dir."""
+    source = common.weights_source(cfg)
+    weights: dict[str, Tensor] = {}
+    if source:
+        weights, tokenizer = read_weights(cfg, source)
+    else:
+        tokenizer = common.load_tokenizer(cfg)
+    common.check_divides(cfg, "n_heads", "emb_dim")
+    if cfg.seq_len > cfg.context_length:
+        raise UserError(f"--seq-len {cfg.seq_len} is more than the model's {cfg.context_length} positions. Lower it.")
+    if tokenizer.vocab_size > cfg.padded_vocab_size:
+        raise UserError(
+            f"the model has {cfg.padded_vocab_size} tokens, too few for {cfg.tokenizer}. Check --tokenizer."
+        )
+    if cfg.command == "train":
+        remedy = (
+            "DDP holds the whole model on every rank: lower --emb-dim, --n-layers or --seq-len, or see llama_fsdp.py."
+        )
+        common.fit_batch_size(cfg, partial(estimate_memory, cfg), _world_size(), remedy)
+
+    torch.manual_seed(cfg.seed)
+    model = GPTModel(vars(cfg) | {"vocab_size": cfg.padded_vocab_size})
+    if weights:
+        common.load_weights(model, weights, source)
+    if cfg.init_embeddings and not cfg.stored:  # A resumed run has its checkpoint, and nothing else.
+        _copy_embeddings(model, tokenizer, cfg)
+    return model, tokenizer
+
+
+def estimate_memory(cfg: Config, samples: int) -> common.Memory:
+    """Of one rank, with so many windows in a pass."""
+    size = common.number_bytes(cfg)
+    tables = 1 if cfg.tie_head else 2
+    in_blocks = 12 * cfg.n_layers * cfg.emb_dim**2
+    memory = common.Memory.of_parameters(
+        in_blocks + (tables * cfg.padded_vocab_size + cfg.context_length) * cfg.emb_dim
+    )
+    if size < 4:
+        memory.weights += size * in_blocks  # autocast's copies
+
+    # What a block keeps for backward, in widths: 2 shortcuts in float32; 2 norms, q, k, v, context, and 2 x 4 inside.
+    per_token = cfg.emb_dim * (2 * 4 + 14 * size)
+    if cfg.drop_rate and cfg.device.startswith("cuda"):
+        per_token += 2 * cfg.emb_dim  # two masks
+    elif cfg.drop_rate:  # A CPU's masks are floats, and with dropout its attention keeps all its weights, three times.
+        per_token += 4 * (2 * cfg.emb_dim + 3 * cfg.n_heads * cfg.seq_len)
+    tokens = samples * cfg.seq_len
+    memory.activations = tokens * (cfg.n_layers * per_token + 4 * 4 * cfg.emb_dim)
+    memory.logits = common.loss_bytes(cfg, tokens, cfg.padded_vocab_size, cfg.emb_dim, cfg.chunked_loss)
+    return memory
+
+
+def _count_parameters(model: GPTModel) -> int:
+    return sum(p.numel() for p in model.parameters())
+
+
+def _flops_per_token(cfg: Config) -> int:
+    """From this the log works out how much of a GPU's peak we use (MFU)."""
+    per_block = 12 * cfg.emb_dim + 2 * cfg.seq_len  # its matrices, and attention's two products
+    return 6 * cfg.emb_dim * (cfg.n_layers * per_block + cfg.padded_vocab_size)  # 2 forward, and 4 backward
+
+
+#####################################
+# Appendix: meeting the other ranks again after a restart
+#####################################
+
+
+def _where_to_meet() -> dict[str, Any]:
+    """DDP: ranks find each other through a key-value store, which torchrun keeps at MASTER_ADDR."""
+    if "RANK" in os.environ:
+        store, rank, world_size = next(dist.rendezvous("env://"))
+        # Under a new name on each start, or a restart would find the addresses of dead ranks.
+        store = dist.PrefixStore(common.attempt_name(store, rank, world_size), store)
+        return {"store": store, "rank": rank, "world_size": world_size, "timeout": common.NO_TIMEOUT}
+    common.check_launcher(ranks=1, launcher="torchrun")
+    return {"store": dist.FileStore(common.scratch_file(), 1), "rank": 0, "world_size": 1}  # plain `python`
+
+
+#####################################
+# Appendix: initial weights, and Muon
+#####################################
+
+
+def _initialise_like_gpt2(model: GPTModel, std: float) -> None:
+    shortcuts = 2 * len(model.trf_blocks)
+    for name, p in model.named_parameters():
+        if name.endswith(("proj.weight", "layers.2.weight")):  # These add to a shortcut, so they start smaller.
+            nn.init.normal_(p, std=std / math.sqrt(shortcuts))
+        elif p.ndim == 2:
+            nn.init.normal_(p, std=std)
+        elif name.endswith("bias"):
+            nn.init.zeros_(p)
+
+
+def _copy_embeddings(model: GPTModel, tokenizer: common.Tokenizer, cfg: Config) -> None:
+    saved = common.load_tensors(Path(cfg.init_embeddings))
+    vectors = saved.get("weight", saved.get("embedding.weight", torch.empty(0)))
+    needed = (tokenizer.vocab_size, cfg.emb_dim)
+    if vectors.shape != needed:
+        raise UserError(
+            f"{cfg.init_embeddings} holds embeddings of shape {tuple(vectors.shape)}, and this model needs "
+            f"{needed}. Use the same --tokenizer, --vocab-size and --emb-dim."
+        )
+    model.tok_emb.weight.data[: len(vectors)] = vectors
 
 
 class Muon(torch.optim.Optimizer):
     """Momentum, with each matrix's update made orthogonal so that rare directions are learnt as fast.
 
-    It is not in the book and not distributed: skip it on a first reading.
     torch.optim.Muon does the same in bfloat16, which most CPUs can only emulate.
     """
 
@@ -308,19 +649,28 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
+        [group] = self.param_groups
         for p in group["params"]:
-            p.grad.nan_to_num_()  # Clipping passes on a float16 overflow that only AdamW's scaler has seen.
             momentum = self.state[p].setdefault("momentum", torch.zeros_like(p))
             momentum.lerp_(p.grad, 1 - group["momentum"])
-            x = p.grad.lerp(momentum, group["momentum"])  # Nesterov's look-ahead
-            tall = len(x) > len(x.T)
-            x = (x.T if tall else x) / (x.norm() + 1e-7)
-            for _ in range(5):  # Newton-Schulz: each round pushes all singular values towards 1
-                gram = x @ x.T
-                x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+            update = p.grad.lerp(momentum, group["momentum"])  # Nesterov's look-ahead
+            rows, columns = p.shape
             p.mul_(1 - group["lr"] * group["weight_decay"])
-            p.sub_(x.T if tall else x, alpha=group["lr"] * max(1, len(p) / len(p.T)) ** 0.5)
+            p.sub_(_orthogonalise(update), alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+
+
+def _orthogonalise(matrix: Tensor) -> Tensor:
+    """Newton-Schulz: each round, a x + b x^3 + c x^5, pushes all singular values towards 1."""
+    a, b, c = 3.4445, -4.7750, 2.0315
+    rounds = 5
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if is_tall else matrix  # so that x @ x.T is the smaller square
+    x = x / (matrix.norm() + 1e-7)
+    for _ in range(rounds):
+        gram = x @ x.T
+        polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.addmm(x, polynomial, x, beta=a)
+    return x.T if is_tall else x
 
 
 def create_optimizers(model: GPTModel, cfg: Config) -> list[torch.optim.Optimizer]:
@@ -331,272 +681,249 @@ def create_optimizers(model: GPTModel, cfg: Config) -> list[torch.optim.Optimize
     return [common.adamw(cfg, rest), Muon(matrices, cfg.muon_lr, cfg.weight_decay)]
 
 
-@torch.profiler.record_function("forward")
-def calc_loss_batch(inputs: Tensor, targets: Tensor, model: Any, cfg: Config, device: torch.device) -> Tensor:
-    """The sum of the losses, where the book takes their mean: sums can be added up over passes and ranks."""
-    with common.autocast(cfg, device):
-        return model(inputs.to(device, non_blocking=True), targets.to(device, non_blocking=True))
-
-
-@torch.no_grad()
-def evaluate_model(
-    model: GPTModel, tokens: common.Tokens, tokenizer: common.Tokenizer, cfg: Config, limit: float = math.inf
-) -> dict[str, Any]:
-    """Score each token once, or an evenly spaced `limit` of them (5.1)."""
-    model.eval()
-    dataset, device = GPTDatasetV1(tokens, cfg.seq_len, stride=cfg.seq_len), model.tok_emb.weight.device
-    windows = common.held_out(math.ceil((len(tokens) - 1) / cfg.seq_len), limit / cfg.seq_len)
-    loss_sum, n_tokens, n_bytes = 0.0, 0, 0
-    for batch in my_share(windows, cfg.batch_size):
-        inputs, targets = dataset[batch]
-        loss_sum += calc_loss_batch(inputs, targets, model, cfg, device).item()
-        n_tokens += int((targets != common.IGNORE).sum())
-        n_bytes += tokenizer.count_bytes(targets)
-    return common.scores(*sum_over_ranks(loss_sum, n_tokens, n_bytes))  # DDP: each rank has scored its share
-
-
-def train(model: GPTModel, tokenizer: common.Tokenizer, cfg: Config, device: torch.device) -> None:
-    """The book's train_model_simple (5.2), with warm-up, decay and clipping (appendix D)."""
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    train_tokens, val_tokens = common.load_split(cfg, tokenizer, cfg.seq_len + 1)
-    dataset = GPTDatasetV1(train_tokens, cfg.seq_len, cfg.stride)
-    run = common.Run(cfg, tokenizer, train_tokens.fingerprint, math.ceil(len(dataset) / cfg.global_batch_size))
-    optimizers = create_optimizers(model, cfg)
-    # In float16 the scaler keeps small gradients above 0. Otherwise it passes backward() and step() through.
-    scaler = torch.GradScaler(device.type, enabled=cfg.dtype == "float16")
-    if checkpoint := load_checkpoint(run):
-        model.load_state_dict(checkpoint.pop("model_state_dict"))
-        common.restore_optimizers(optimizers, scaler, checkpoint.pop("optimizer_state_dict"))
-    ddp_model = wrap_in_ddp(model, device)
-    fast_model = torch.compile(ddp_model) if common.can_compile(cfg, device) else ddp_model  # for training alone
-
-    def train_step(inputs: Tensor, targets: Tensor, tokens_in_batch: int, lr: float) -> Tensor:
-        model.zero_grad()
-        loss_sum = torch.zeros((), device=device)  # stays on the device: reading it would stall a GPU
-        for i in range(len(inputs)):
-            # DDP: backward averages the gradients over the ranks. Until the last pass, no_sync just piles them up.
-            is_last = i == len(inputs) - 1
-            with nullcontext() if is_last or world_size == 1 else ddp_model.no_sync():
-                loss = calc_loss_batch(inputs[i], targets[i], fast_model, cfg, device)
-                # DDP divides by the number of ranks; we want the mean over the global batch's tokens.
-                scaler.scale(loss * (world_size / tokens_in_batch)).backward()
-            loss_sum += loss.detach()
-        # DDP: all ranks now hold the same gradients, so each takes the same step on its own copy.
-        for optimizer in optimizers:
-            scaler.unscale_(optimizer)
-        if cfg.grad_clip:
-            nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip, foreach=device.type != "mps")
-        for optimizer in optimizers:
-            common.set_lr(optimizer, lr * optimizer.defaults["lr"] / cfg.lr)  # each from its own peak
-            scaler.step(optimizer)
-        scaler.update()
-        return loss_sum
-
-    parameters = sum(p.numel() for p in model.parameters())
-    # Operations per token, from which the log works out how much of a GPU's peak we use (MFU).
-    flops = 6 * cfg.emb_dim * (cfg.n_layers * (12 * cfg.emb_dim + 2 * cfg.seq_len) + cfg.padded_vocab_size)
-    run.start(checkpoint, device, world_size, parameters, common.describe_data(cfg, train_tokens, val_tokens), flops)
-    if cfg.init_from and not checkpoint:
-        run.log_eval(evaluate_model(model, val_tokens, tokenizer, cfg, cfg.eval_tokens))
-
-    for inputs, targets in run.steps(create_dataloader_v1(dataset, cfg, run.step, device.type == "cuda")):
-        model.train()
-        common.seed_step(cfg.seed, run.step, rank)  # DDP: each rank needs its own dropout masks
-        # run.step counts from 1, and batches from 0. An epoch's last batch may be short.
-        tokens_in_batch = common.real_samples(run.step - 1, len(dataset), cfg.global_batch_size) * cfg.seq_len
-        lr = common.learning_rate(cfg, run.step)
-        loss_sum = train_step(inputs, targets, tokens_in_batch, lr)
-        run.tokens_seen += tokens_in_batch
-        stopping = sum_over_ranks(run.wants_to_stop)[0] > 0  # DDP: all stop if one is told to
-
-        if run.due(cfg.log_interval):
-            run.log_train(sum_over_ranks(loss_sum)[0] / tokens_in_batch, lr)  # DDP: the whole batch's loss
-        if run.due(cfg.eval_interval):
-            with run.paused():
-                run.log_eval(evaluate_model(model, val_tokens, tokenizer, cfg, cfg.eval_tokens))
-                common.print_sample(cfg, tokenizer, generate, model)
-        if run.due(cfg.save_interval) or stopping:
-            with run.paused():  # DDP: the copies are alike, so rank 0's is all that we save
-                run.save(model.state_dict(), common.optimizer_state(optimizers, scaler))
-        if stopping:
-            break
-
-    final = evaluate_model(model, val_tokens, tokenizer, cfg, 16 * cfg.eval_tokens) if run.is_over else None
-    run.finish(final, model)
-
-
 #####################################
-# Chapters 5.4 and 5.5: weights in and out
+# Appendix: other people's weights (5.4, 5.5)
 #####################################
 
-# Our names, Hugging Face's, and those of the book's main chapters (ours are its fast variant's).
-_NAMES = [
-    ("tok_emb.", "transformer.wte.", None),
-    ("pos_emb.", "transformer.wpe.", None),
-    ("trf_blocks.", "transformer.h.", None),
-    ("final_norm.", "transformer.ln_f.", None),
-    ("out_head.", "lm_head.", None),
-    (".norm1.", ".ln_1.", None),
-    (".norm2.", ".ln_2.", None),
-    (".att.qkv.", ".attn.c_attn.", None),
-    (".att.proj.", ".attn.c_proj.", ".att.out_proj."),
-    (".ff.layers.0.", ".mlp.c_fc.", None),
-    (".ff.layers.2.", ".mlp.c_proj.", None),
-    (".weight", ".weight", ".scale"),
-    (".bias", ".bias", ".shift"),
-]
+# Our names are those of the book's fast variant. Hugging Face and nanoGPT have OpenAI's.
+_OPENAI_NAMES = {
+    "tok_emb.": "transformer.wte.",
+    "pos_emb.": "transformer.wpe.",
+    "trf_blocks.": "transformer.h.",
+    "final_norm.": "transformer.ln_f.",
+    "out_head.": "lm_head.",
+    ".norm1.": ".ln_1.",
+    ".norm2.": ".ln_2.",
+    ".att.qkv.": ".attn.c_attn.",
+    ".att.proj.": ".attn.c_proj.",
+    ".ff.layers.0.": ".mlp.c_fc.",
+    ".ff.layers.2.": ".mlp.c_proj.",
+}
+# Those of the book's main chapters, which also have three matrices in place of qkv.
+_BOOK_NAMES = {
+    ".att.proj.": ".att.out_proj.",
+    "norm.weight": "norm.scale",
+    "norm.bias": "norm.shift",
+    "norm1.weight": "norm1.scale",
+    "norm1.bias": "norm1.shift",
+    "norm2.weight": "norm2.scale",
+    "norm2.bias": "norm2.shift",
+}
+_BOOK_QKV = ("W_query", "W_key", "W_value")
+_GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
+_PLAIN_GPT2 = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
+_GPT2_WIDTHS = (768, 1024, 1280, 1600)
+_GPT2_HEAD_DIM = 64  # in all four sizes
 
 
-def _flip(hf_name: str, tensor: Tensor) -> Tensor:
+def _renamed(name: str, pairs: Iterable[tuple[str, str]]) -> str:
+    for old, new in pairs:
+        name = name.replace(old, new)
+    return name
+
+
+def _flip(openai_name: str, tensor: Tensor) -> Tensor:
     """Hugging Face's GPT-2 stores the blocks' matrices transposed."""
-    return tensor.T if ".c_" in hf_name and tensor.ndim == 2 else tensor
+    return tensor.T if ".c_" in openai_name and tensor.ndim == 2 else tensor
 
 
 def _to_our_names(saved: dict[str, Any]) -> dict[str, Tensor]:
-    weights = {}
-    for name, tensor in saved.get("model_state_dict", saved).items():
-        name = re.sub(r"^(module\.|_orig_mod\.)+", "", str(name))
+    to_ours = [(theirs, ours) for ours, theirs in [*_OPENAI_NAMES.items(), *_BOOK_NAMES.items()]]
+    tensors = {}
+    for name, tensor in saved.items():
+        name = re.sub(r"^(module\.|_orig_mod\.)+", "", str(name))  # left by DDP and torch.compile
         name = re.sub(r"^(?=wte|wpe|h\.|ln_f)", "transformer.", name)
-        if not isinstance(tensor, Tensor) or name.endswith((".mask", ".attn.bias", ".attn.masked_bias")):
-            continue  # Causal masks are not weights.
-        tensor = _flip(name, tensor)
-        for ours, hugging_face, book in _NAMES:
-            name = name.replace(hugging_face, ours).replace(book or ours, ours)
-        weights[name] = tensor
+        is_a_mask = name.endswith((".mask", ".attn.bias", ".attn.masked_bias"))
+        if isinstance(tensor, Tensor) and not is_a_mask:
+            tensors[name] = tensor
+    qkv = tensors.get("transformer.h.0.attn.c_attn.weight", torch.empty(0, 0))
+    is_transposed = qkv.shape[0] < qkv.shape[-1]  # Hugging Face's is, and nanoGPT's isn't.
+
+    weights = {}
+    for name, tensor in tensors.items():
+        weights[_renamed(name, to_ours)] = _flip(name, tensor) if is_transposed else tensor
     for name in [name for name in weights if ".W_query." in name]:
-        parts = [name.replace("W_query", part) for part in ("W_query", "W_key", "W_value")]
+        parts = [name.replace("W_query", part) for part in _BOOK_QKV]
         if all(part in weights and weights[part].shape == weights[name].shape for part in parts):
             weights[name.replace("W_query", "qkv")] = torch.cat([weights.pop(part) for part in parts])
     return weights
 
 
-def _read_saved(cfg: Config, source: str) -> tuple[dict[str, Tensor], dict[str, Any], Path]:
-    """The weights under our names, the config.json that goes with them (or {}), and their tokenizer's folder."""
-    path = common.locate(source, cfg, ["config.json", "model*.safetensors", *common.TOKENIZER_FILES])
-    folder = path if path.is_dir() else path.parent.parent if path.parent.name == "checkpoints" else path.parent
-    about = common.read_config(folder / "config.json") if (folder / "config.json").exists() else {}
-    if path.is_file():
-        saved = common.load_tensors(path)
+def _read_saved(saved: common.SavedModel, source: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The weights under our names, and the settings that their shapes don't show."""
+    about = saved.about
+    content: dict[str, Any]
+    if saved.is_run:
+        content = common.run_weights(saved.path)
+    elif saved.path.is_file():
+        content = common.load_tensors(saved.path)
     elif about.get("model_type") == "gpt2":
-        files = sorted(path.glob("model*.safetensors")) or [path / "pytorch_model.bin"]
-        saved = {name: tensor for file in files for name, tensor in common.load_tensors(file).items()}
-    elif "model_type" in about:
-        raise UserError(f"{source} is a {about['model_type']} model, and this script is for GPT-2.")
+        content = dict(common.SavedTensors(saved.path))
     else:
-        about, saved = common.run_settings(path, cfg.SCRIPT), common.run_weights(path)
-    weights = _to_our_names(saved)
-    if any(name not in weights or weights[name].ndim != 2 for name in ("tok_emb.weight", "pos_emb.weight")):
-        raise UserError(f"{source} has no tok_emb and pos_emb, so it is not a GPT. Check --init-from.")
+        raise UserError(f"{source} is a {about.get('model_type')} model, and this script is for GPT-2.")
+
+    if "model_args" in content:  # nanoGPT's ckpt.pt
+        weights = _with_zero_biases(_to_our_names(content["model"]))
+        settings = {"n_heads": content["model_args"]["n_head"], "gelu": "none"}
+    else:
+        weights = _to_our_names(content.get("model_state_dict", content))
+        settings = {name: about[name] for name in ("n_heads", "gelu", "norm_eps") if name in about}
+        if about.get("model_type") == "gpt2":
+            settings = _settings_from_hugging_face(about, source)
+    for name in ("tok_emb.weight", "pos_emb.weight"):
+        if name not in weights or weights[name].ndim != 2:
+            raise UserError(f"{source} has no tok_emb and pos_emb, so it is not a GPT. Check --init-from.")
     if about.get("qkv_bias") is False:  # Our export fills in zeros, as Hugging Face's GPT-2 always has the bias.
         weights = {name: t for name, t in weights.items() if not name.endswith("qkv.bias") or t.any()}
     weights.setdefault("out_head.weight", weights["tok_emb.weight"])
-    return weights, about, folder / "tokenizer" if "script" in about else folder
+    return weights, settings
+
+
+def _with_zero_biases(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """nanoGPT's models may have none. Zeros compute the same."""
+    for name, weight in list(weights.items()):
+        if name.startswith(("trf_blocks.", "final_norm.")) and name.endswith(".weight") and ".qkv." not in name:
+            weights.setdefault(name.replace(".weight", ".bias"), torch.zeros(len(weight)))
+    return weights
+
+
+def _settings_from_hugging_face(about: dict[str, Any], source: str) -> dict[str, Any]:
+    common.refuse_other_values(about, _PLAIN_GPT2, source)
+    activation = about.get("activation_function", "gelu_new")
+    if activation not in _GELUS:
+        raise UserError(f"{source} has activation_function {activation}, which this script lacks. It has the GELU.")
+    return {
+        "n_heads": about.get("n_head", 12),
+        "gelu": _GELUS[activation],
+        "norm_eps": about.get("layer_norm_epsilon", 1e-5),
+    }
 
 
 def read_weights(cfg: Config, source: str) -> tuple[dict[str, Tensor], common.Tokenizer]:
-    """Weights and tokenizer from a run, a file or Hugging Face. Sets the model's shape in `cfg` to fit."""
-    weights, about, tokenizer_folder = _read_saved(cfg, source)
+    """Weights and tokenizer from a run, a file or Hugging Face. `cfg` adopts the shape of that model."""
+    saved = common.find_model(source, cfg)
+    weights, settings = _read_saved(saved, source)
     rows, width = weights["tok_emb.weight"].shape
+    blocks = {name.split(".")[1] for name in weights if name.startswith("trf_blocks.")}
     cfg.adopt(
         source,
         padded_vocab_size=rows,
         emb_dim=width,
         context_length=len(weights["pos_emb.weight"]),
-        n_layers=len({name.split(".")[1] for name in weights if name.startswith("trf_blocks.")}),
+        n_layers=len(blocks),
         qkv_bias="trf_blocks.0.att.qkv.bias" in weights,
+        **settings,
     )
-    tied = torch.equal(weights["out_head.weight"], weights["tok_emb.weight"])
-    if not tied or "tie_head" not in cfg.given:  # A tied head may be untied, but not the other way round.
-        cfg.adopt(source, tie_head=tied)
-    if heads := about.get("n_heads", about.get("n_head")):
-        cfg.adopt(source, n_heads=heads)
-    elif "n_heads" not in cfg.given:
-        if width not in (768, 1024, 1280, 1600):
+    is_tied = torch.equal(weights["out_head.weight"], weights["tok_emb.weight"])
+    if not is_tied or "tie_head" not in cfg.given:  # A tied head may be untied, but not the other way round.
+        cfg.adopt(source, tie_head=is_tied)
+    if "n_heads" not in settings and "n_heads" not in cfg.given:
+        if width not in _GPT2_WIDTHS:
             raise UserError(f"the weights in {source} don't show how many heads they have. Give --n-heads.")
-        cfg.n_heads = width // 64  # as in all four sizes of GPT-2
+        cfg.adopt(source, n_heads=width // _GPT2_HEAD_DIM)
     if "seq_len" not in cfg.given:
-        wanted = cfg.seq_len if cfg.command == "train" else about.get("seq_len", cfg.context_length)
-        cfg.seq_len = min(wanted, cfg.context_length)
-    if "vocab_size" not in cfg.given:
-        cfg.vocab_size = min(rows, 50_257)
-    return weights, common.load_tokenizer(cfg, tokenizer_folder)
+        wanted = cfg.seq_len if cfg.command == "train" else saved.about.get("seq_len", cfg.context_length)
+        cfg.adopt(source, seq_len=min(wanted, cfg.context_length))
+    common.vocabulary_for(cfg, rows)
+    return weights, common.load_tokenizer(cfg, saved.tokenizer_folder)
 
 
 def export(model: GPTModel, tokenizer: common.Tokenizer, cfg: Config) -> None:
-    """Write a folder that transformers opens as its own GPT-2."""
-    folder = common.export_target(cfg.to, cfg)
+    """Write a folder that transformers opens as its own GPT-2, or a file for the book's GPTModel."""
+    target = common.export_target(cfg.to, cfg)
+    _check_is_still_gpt2(model.cpu().eval(), cfg)
+    if cfg.format == "book":
+        _export_for_the_book(model, tokenizer, cfg, target)
+    else:
+        _export_for_transformers(model, tokenizer, cfg, target)
+
+
+def _export_for_transformers(model: GPTModel, tokenizer: common.Tokenizer, cfg: Config, folder: Path) -> None:
     weights = model.state_dict()
     if cfg.tie_head:
         del weights["out_head.weight"]
     for i in range(cfg.n_layers):
         weights.setdefault(f"trf_blocks.{i}.att.qkv.bias", torch.zeros(3 * cfg.emb_dim))
-    renamed = {}
-    for name, tensor in weights.items():
-        for ours, hugging_face, _ in _NAMES:
-            name = name.replace(ours, hugging_face)
-        renamed[name] = _flip(name, tensor).contiguous().cpu()
-    common.save_safetensors(folder / "model.safetensors", renamed)
-    about = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "activation_function": "gelu_new"}
-    sizes = dict(n_embd=cfg.emb_dim, n_head=cfg.n_heads, n_layer=cfg.n_layers, n_positions=cfg.context_length)
-    options = dict(vocab_size=cfg.padded_vocab_size, tie_word_embeddings=cfg.tie_head, qkv_bias=cfg.qkv_bias)
-    common.write_hugging_face_config(folder, {**about, **sizes, **options}, tokenizer)
+    renamed = {_renamed(name, _OPENAI_NAMES.items()): tensor for name, tensor in weights.items()}
+    flipped = ((name, _flip(name, tensor)) for name, tensor in renamed.items())
+    common.write_hugging_face_weights(folder, flipped, shard_bytes=math.inf)
+    config = {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "vocab_size": cfg.padded_vocab_size,
+        "n_positions": cfg.context_length,
+        "n_ctx": cfg.context_length,  # the same again, for llama.cpp
+        "n_embd": cfg.emb_dim,
+        "n_head": cfg.n_heads,
+        "n_layer": cfg.n_layers,
+        "activation_function": "gelu_new" if cfg.gelu == "tanh" else "gelu",
+        "layer_norm_epsilon": cfg.norm_eps,
+        "tie_word_embeddings": cfg.tie_head,
+        "qkv_bias": cfg.qkv_bias,
+    }
+    common.write_hugging_face_config(folder, config, tokenizer)
     common.say(str(folder))
 
 
-#####################################
-# The command line
-#####################################
+def _export_for_the_book(model: GPTModel, tokenizer: common.Tokenizer, cfg: Config, path: Path) -> None:
+    if (cfg.gelu, cfg.norm_eps) != (Config.gelu, Config.norm_eps):
+        raise UserError("the book's model has --gelu tanh and --norm-eps 1e-5, and this one doesn't. Drop --format.")
+    weights = {}
+    for name, tensor in model.state_dict().items():
+        if name.startswith(("tok_emb.", "out_head.")):
+            weights[name] = tensor[: tokenizer.vocab_size].clone()  # without the rows that only pad
+        elif ".qkv." in name:
+            for part, third in zip(_BOOK_QKV, tensor.chunk(3), strict=True):
+                weights[name.replace("qkv", part)] = third.clone()
+        else:
+            weights[_renamed(name, _BOOK_NAMES.items())] = tensor
+    mask = torch.ones(cfg.context_length, cfg.context_length).triu(diagonal=1)
+    for i in range(cfg.n_layers):
+        weights[f"trf_blocks.{i}.att.mask"] = mask
+    common.save_tensors(path, weights)
+
+    keys = ("vocab_size", "context_length", "emb_dim", "n_heads", "n_layers", "drop_rate", "qkv_bias")
+    common.say(str({key: getattr(cfg, key) for key in keys}))
+    if not tokenizer.is_gpt2s:
+        common.notice("this model's tokens aren't tiktoken's gpt2. Take its own tokenizer from gpt_ddp.load.")
 
 
-def build_model(cfg: Config) -> tuple[GPTModel, common.Tokenizer]:
-    """A new model, or the one in --init-from. Commands other than train default to the one in --out-dir."""
-    source = common.weights_source(cfg)
-    weights, tokenizer = read_weights(cfg, source) if source else ({}, common.load_tokenizer(cfg))
-    cfg.stride, cfg.context_length = cfg.stride or cfg.seq_len, cfg.context_length or cfg.seq_len
-    cfg.padded_vocab_size = cfg.padded_vocab_size or 64 * math.ceil(tokenizer.vocab_size / 64)  # suits GPUs
-    common.check_divides(cfg, "n_heads", "emb_dim")
-    if cfg.seq_len > cfg.context_length:
-        raise UserError(f"--seq-len {cfg.seq_len} is more than the model's {cfg.context_length} positions. Lower it.")
-    if tokenizer.vocab_size > (rows := cfg.padded_vocab_size):
-        raise UserError(f"the model has {rows} tokens, too few for {cfg.tokenizer}. Check --tokenizer.")
-    if cfg.command == "train":
-        parameters = cfg.emb_dim * (12 * cfg.n_layers * cfg.emb_dim + rows + cfg.context_length)
-        common.check_memory(cfg, parameters, cfg.seq_len * cfg.n_layers * cfg.emb_dim, dist.get_world_size())
+@torch.no_grad()
+def _check_is_still_gpt2(model: GPTModel, cfg: Config) -> None:
+    """An export holds weights and no code. If the model above has been edited, others would compute something else."""
+    weights = model.state_dict()
+    unused = set(weights)
 
-    torch.manual_seed(cfg.seed)
-    model = GPTModel(vars(cfg) | {"vocab_size": cfg.padded_vocab_size})
-    if weights:
-        common.load_weights(model, weights, source)
-    if cfg.init_embeddings:
-        saved = common.load_tensors(Path(cfg.init_embeddings))
-        vectors = saved.get("weight", saved.get("embedding.weight", torch.empty(0)))
-        if vectors.shape != (tokenizer.vocab_size, cfg.emb_dim):
-            raise UserError(
-                f"{cfg.init_embeddings} holds embeddings of shape {tuple(vectors.shape)}, and this model needs "
-                f"{(tokenizer.vocab_size, cfg.emb_dim)}. Use the same --tokenizer, --vocab-size and --emb-dim."
-            )
-        model.tok_emb.weight.data[: len(vectors)] = vectors
-    return model, tokenizer
+    def take(name: str) -> Any:
+        unused.discard(name)
+        return weights.get(name)
 
+    def linear(x: Tensor, name: str) -> Tensor:
+        return F.linear(x, take(f"{name}.weight"), take(f"{name}.bias"))
 
-def main() -> None:
-    with common.plain_errors():
-        ddp_setup()  # First of all: once ranks are connected, one that fails leaves no other waiting.
-        cfg = Config.parse(__doc__)
-        # DDP: RANK numbers all processes, and LOCAL_RANK those on this machine. The latter picks the GPU.
-        device = common.pick_device(cfg, int(os.getenv("LOCAL_RANK", "0")), int(os.getenv("LOCAL_WORLD_SIZE", "1")))
-        model, tokenizer = build_model(cfg)
-        model.to(device)
-        if cfg.command == "train":
-            train(model, tokenizer, cfg, device)
-        elif cfg.command == "eval":
-            common.say(json.dumps(evaluate_model(model, common.load_eval_tokens(cfg, tokenizer), tokenizer, cfg)))
-        elif cfg.command == "sample":
-            common.print_sample(cfg, tokenizer, generate, model)
-        elif dist.get_rank() == 0:  # DDP: the copies are alike, so one rank exports
-            export(model, tokenizer, cfg)
-        dist.barrier()  # DDP: wait for rank 0 to finish writing
-        dist.destroy_process_group()
+    def norm(x: Tensor, name: str) -> Tensor:
+        return F.layer_norm(x, [cfg.emb_dim], take(f"{name}.weight"), take(f"{name}.bias"), cfg.norm_eps)
+
+    ids = torch.arange(min(cfg.context_length, cfg.padded_vocab_size, 16))
+    try:
+        x = take("tok_emb.weight")[ids] + take("pos_emb.weight")[ids]
+        for i in range(cfg.n_layers):
+            block = f"trf_blocks.{i}"
+            qkv = linear(norm(x, f"{block}.norm1"), f"{block}.att.qkv")
+            q, k, v = qkv.view(len(ids), 3, cfg.n_heads, -1).permute(1, 2, 0, 3)
+            context = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+            x = x + linear(context.transpose(0, 1).flatten(1), f"{block}.att.proj")
+            inner = linear(norm(x, f"{block}.norm2"), f"{block}.ff.layers.0")
+            x = x + linear(F.gelu(inner, approximate=cfg.gelu), f"{block}.ff.layers.2")
+        expected = F.linear(norm(x, "final_norm"), take("out_head.weight"))
+        is_the_same = (model(ids[None])[0] - expected).abs().max() <= 1e-4 * expected.abs().max()
+    except (TypeError, RuntimeError):  # A tensor is missing, or has another shape.
+        is_the_same = torch.tensor(False)
+    if unused or not is_the_same:
+        raise UserError(
+            "the model's code no longer computes GPT-2, so an export would not be this model. "
+            "Undo the change, or share the run's folder together with your script."
+        )
 
 
 if __name__ == "__main__":
