@@ -1,0 +1,201 @@
+"""moe_ep.py on one process: its model against transformers', its balancing, and what it refuses."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from moe_models import FAMILIES, launch, logged, random_model, refusal
+from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
+
+import common
+import moe_ep
+
+slow = pytest.mark.slow
+IDS = torch.randint(257, (3, 41), generator=torch.Generator().manual_seed(0))
+INPUTS = IDS[:, :-1]
+TARGETS = IDS[:, 1:]
+SHORT_RUN = "--tokenizer bytes --device cpu --threads 1 --seq-len 16 --global-batch-size 4 --split 90,10".split()
+TINY_MODEL = "--preset laptop --emb-dim 16 --n-heads 2".split()
+
+
+def opened(theirs, folder, **settings):
+    theirs.save_pretrained(folder, max_shard_size="40KB")
+    return moe_ep.load(folder, tokenizer="bytes", **settings)[0]
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def their_loss(model):
+    return F.cross_entropy(model(INPUTS).logits.flatten(0, 1), TARGETS.flatten())
+
+
+def assert_same_model(ours, theirs):
+    with torch.no_grad():
+        torch.testing.assert_close(ours(INPUTS), theirs(INPUTS).logits, atol=1e-4, rtol=0)
+        assert (ours(INPUTS, TARGETS) / TARGETS.numel()).item() == pytest.approx(their_loss(theirs).item(), abs=1e-5)
+        ids = [5, 6, 7]
+        for _ in range(20):  # With --seq-len 16 and no longer context, the window slides.
+            ids.append(int(theirs(torch.tensor([ids[-ours.cfg.context_length :]])).logits[0, -1].argmax()))
+    assert list(moe_ep.generate(ours, ids[:3], 20)) == ids[3:]
+
+
+def assert_transformers_opens(folder, family, ours):
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, experts_implementation="eager", output_loading_info=True
+    )
+    assert theirs.config.model_type == family and not any(report.values())
+    assert theirs.config.architectures == [type(theirs).__name__]
+    assert_same_model(ours, theirs)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_transformers_model_loads_trains_and_goes_back(family, corpus, tmp_path):
+    theirs = random_model(family)
+    before = opened(theirs, tmp_path / "theirs")
+    assert_same_model(before, theirs)
+    assert moe_ep.count_parameters(before.cfg) == theirs.num_parameters()
+
+    start = ["--model_name_or_path", tmp_path / "theirs", "--continue_training", "--lr", 0.01, "--max-steps", 2]
+    launch(*start, *SHORT_RUN, "--data", corpus, "--out-dir", tmp_path / "run")
+    after, _ = moe_ep.load(tmp_path / "run/checkpoints/step_00000002.pt")
+    assert (after(INPUTS) - before(INPUTS)).abs().max() > 0.1
+    assert_transformers_opens(tmp_path / "run/model", family, after)
+
+
+@slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_unfinished_run_from_scratch_exports_as_its_family(family, corpus, tmp_path):
+    run = tmp_path / "run"
+    launch(*TINY_MODEL, *SHORT_RUN, "--family", family, "--stop-after", 3, "--data", corpus, "--out-dir", run)
+    launch("export", "--out-dir", run, "--to", tmp_path / "out")
+    assert_transformers_opens(tmp_path / "out", family, moe_ep.load(run)[0])
+
+
+def test_the_makers_own_spelling_of_a_config_means_the_same(tmp_path):
+    """As in DeepSeek-V2-Lite's config.json: greedy choice, and YaRN under `rope_scaling` and `type`."""
+    theirs = random_model("deepseek_v2", topk_method="greedy")
+    theirs.save_pretrained(tmp_path)
+    yarn = dict(type="yarn", factor=4, original_max_position_embeddings=16, mscale=0.707, mscale_all_dim=0.707)
+    edit_config(tmp_path, rope_parameters=None, rope_scaling=yarn, rope_theta=100, scoring_func="softmax", seq_aux=True)
+    assert_same_model(moe_ep.load(tmp_path, tokenizer="bytes")[0], theirs)
+
+
+@pytest.mark.parametrize("width", [16, 10], ids=["grouped kernel", "odd width"])
+def test_the_grouped_product_equals_the_plain_loop(width, tmp_path):
+    mixture = opened(random_model("qwen3_moe", moe_intermediate_size=width), tmp_path).layers["0"].mlp
+    tokens = torch.randn(3, 32, generator=torch.Generator().manual_seed(0), requires_grad=True)  # too few for 8 experts
+    results = []
+    for mix in (mixture.mix, mixture.mix_in_a_loop):
+        out = mix(tokens, *mixture.gate(tokens))
+        results.append([out, *torch.autograd.grad(out.square().sum(), [tokens, *mixture.parameters()])])
+    torch.testing.assert_close(*results)
+
+
+def test_the_gradient_has_each_windows_balancing_loss_and_the_printed_loss_has_none(tmp_path):
+    theirs = random_model("qwen3_moe")
+    ours = opened(theirs, tmp_path, aux_loss_coef=0.5)
+    balancing = 0
+    for layer in theirs(INPUTS, output_router_logits=True).router_logits:
+        for window in layer.chunk(len(INPUTS)):  # transformers' shares add up to the experts per token, and ours to 1.
+            balancing += load_balancing_loss_func((window,), num_experts=8, top_k=2) / 2 / len(INPUTS)
+    (their_loss(theirs) + 0.5 * balancing).backward()
+
+    weight = 1 / TARGETS.numel()
+    loss = weight * ours(INPUTS, TARGETS, torch.full(TARGETS.shape, weight))
+    loss.backward()
+    assert loss.item() == pytest.approx(their_loss(theirs).item(), abs=1e-5)
+    for name, p in ours.named_parameters():
+        if ".experts." not in name:  # transformers joins those matrices in another way
+            torch.testing.assert_close(p.grad, theirs.model.get_parameter(name).grad, atol=1e-6, rtol=1e-4)
+
+
+def test_the_bias_lifts_idle_experts_and_the_log_gives_the_busiest(corpus, tmp_path):
+    theirs = random_model("deepseek_v3", num_experts_per_tok=2)
+    bias = theirs.model.layers[1].mlp.gate.e_score_correction_bias
+    bias[:2] = 10  # Every token chooses experts 0 and 1.
+    theirs.save_pretrained(tmp_path / "theirs")
+    start = ["--model_name_or_path", tmp_path / "theirs", "--continue_training", "--bias-update-rate", 0.25]
+    run = tmp_path / "run"
+    result = launch(*start, *SHORT_RUN, "--max-steps", 2, "--log-interval", 1, "--data", corpus, "--out-dir", run)
+
+    moved = moe_ep.load(run)[0].layers["1"].mlp.gate.e_score_correction_bias - bias
+    assert moved.tolist() == pytest.approx([-0.5] * 2 + [0.5] * 6)
+    assert logged(run, "busiest_expert") == [4, 4] and logged(run, "idlest_by_layer") == [[0], [0]]
+    assert "busiest expert 4.00 x" in result.out and (run / "experts.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "family, key, value",
+    [
+        ("mixtral", "sliding_window", 32),
+        ("mixtral", "router_jitter_noise", 0.1),
+        ("mixtral", "hidden_act", "gelu"),
+        ("qwen2_moe", "use_sliding_window", True),
+        ("qwen2_moe", "mlp_only_layers", [1]),
+        ("qwen2_moe", "qkv_bias", False),
+        ("qwen3_moe", "decoder_sparse_step", 2),
+        ("qwen3_moe", "attention_bias", True),
+        ("qwen3_moe", "rope_scaling", {"rope_type": "linear", "factor": 2.0}),
+        ("qwen3_moe", "rope_scaling", {"rope_type": "yarn", "factor": 2.0, "truncate": False}),
+        ("deepseek_v2", "norm_topk_prob", True),
+        ("deepseek_v2", "scoring_func", "sigmoid"),
+        ("deepseek_v3", "rope_interleave", False),
+        ("deepseek_v3", "n_shared_experts", 0),
+        ("deepseek_v3", "kv_lora_rank", None),
+        ("deepseek_v3", "quantization_config", {"quant_method": "fp8"}),
+        ("deepseek_v3", "model_type", "gpt_oss"),
+    ],
+)
+def test_a_key_that_we_dont_compute_is_refused_by_name(family, key, value, tmp_path):
+    random_model(family).config.save_pretrained(tmp_path)
+    edit_config(tmp_path, **{key: value})
+    with pytest.raises(common.UserError, match=key):
+        moe_ep.load(tmp_path, tokenizer="bytes")
+
+
+@pytest.mark.parametrize(
+    "flags, words",
+    [
+        ("--tensor_parallel_degree 2", "tensor_parallel_degree.*llama_fsdp.py"),
+        ("--context_parallel_degree 2", "context_parallel_degree.*llama_fsdp.py"),
+        ("--family mixtral --n-dense-layers 1", "no mixtral model has --n-dense-layers 1"),
+        ("--family qwen3_moe --shared-expert-dim 16", "no qwen3_moe model has --shared-expert-dim 16"),
+        ("--family deepseek_v3 --shared-expert-dim 24", "--expert-dim 16 doesn't divide"),
+        ("--family deepseek_v3 --n-expert-groups 8", "groups of 1 experts"),
+        ("--experts-per-token 9", "--experts-per-token"),
+        ("--head-dim 7", "even --head-dim"),
+        ("--rope-scaling [", "rope_type yarn"),
+    ],
+)
+def test_an_impossible_model_is_refused(flags, words, tmp_path):
+    argv = [*TINY_MODEL, *SHORT_RUN, "--out-dir", str(tmp_path), *flags.split()]
+    with pytest.raises(common.UserError, match=words):
+        moe_ep.read_model_config(moe_ep.Config.parse(argv=argv))
+
+
+def test_a_dense_model_is_sent_to_the_llamas_script(tmp_path):
+    transformers.Qwen3Config().save_pretrained(tmp_path)
+    assert "llama_fsdp.py" in refusal("sample", "--init-from", tmp_path)
+
+
+@slow
+def test_a_finished_run_samples_and_scores_as_transformers_does(corpus, tmp_path):
+    run = tmp_path / "run"
+    launch(*TINY_MODEL, *SHORT_RUN, "--max-steps", 30, "--data", corpus, "--out-dir", run)
+    shutil.rmtree(run / "checkpoints")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
+    ids = torch.tensor([list(b"The value")])
+
+    (tmp_path / "text.txt").write_text("The value")
+    scored = json.loads(launch("eval", "--out-dir", run, "--data", tmp_path / "text.txt").out)
+    scored_ids = F.pad(ids, (0, 1), value=256)[:, : scored["tokens"] + 1]  # with the end of the text
+    assert scored["loss"] == pytest.approx(theirs(scored_ids, labels=scored_ids).loss.item(), abs=1e-4)
+
+    sampled = launch("sample", "--out-dir", run, "--prompt", "The value", "--temperature", 0, "--max-new-tokens", 6)
+    assert sampled.out == bytes(theirs.generate(ids, max_new_tokens=6)[0].tolist()).decode() + "\n"

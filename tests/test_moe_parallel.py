@@ -1,0 +1,189 @@
+"""moe_ep.py gives the same gradients in every layout, and its checkpoints move between layouts.
+
+The runs use --adam-beta1 0, with which AdamW's first average, in the checkpoint, is the last step's gradient.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from moe_models import checkpoint, exported, launch, logged, random_model, refusal
+
+slow = pytest.mark.slow
+# 15 windows leave padding on 2 and on 4 data ranks. The balancing is strong, so that a fault in it shows.
+TRAINING = (
+    "--continue_training --tokenizer bytes --device cpu --threads 1 --split 90,10 --seq-len 16 --global-batch-size 15 "
+    "--log-interval 1 --lr 1e-3 --lr-schedule constant --warmup-steps 0 --aux-loss-coef 0.1 --bias-update-rate 0.01"
+).split()
+TWO_STEPS = "--max-steps 2 --adam-beta1 0 --grad-clip 0 --adam-epsilon 1e-3".split()
+EP_2 = "--expert_parallel_degree 2"
+PP_2 = "--pipeline_parallel_degree 2"
+DUALPIPEV = f"{PP_2} --pipeline_parallel_config use_dualpipev"
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    made = {
+        "deepseek": random_model("deepseek_v3", num_hidden_layers=4),
+        "tied": random_model("qwen3_moe", num_hidden_layers=4),
+        "lopsided": random_model("deepseek_v3"),
+    }
+    made["lopsided"].model.layers[1].mlp.gate.e_score_correction_bias[4:] = -10  # No token goes to experts 4 to 7.
+    folder = tmp_path_factory.mktemp("models")
+    for name, model in made.items():
+        model.save_pretrained(folder / name)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def train(models, corpus):
+    def train(model, out, *flags, **options):
+        places = ["--model_name_or_path", models / model, "--data", corpus, "--out-dir", out]
+        return launch(*places, *TRAINING, *flags, **options)
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def one_process(train, tmp_path_factory):
+    """The run that layouts are compared with: all 15 windows in one pass."""
+    runs = {}
+
+    def one_process(model):
+        if model not in runs:
+            runs[model] = tmp_path_factory.mktemp(model)
+            train(model, runs[model], *TWO_STEPS, "--batch-size", 15)
+        return runs[model]
+
+    return one_process
+
+
+def assert_same_step(run, baseline):
+    ours = checkpoint(run, 2)
+    theirs = checkpoint(baseline, 2)
+    assert ours["optimizer"].keys() == theirs["optimizer"].keys()
+    for name, state in theirs["optimizer"].items():
+        gradient = state["exp_avg"]
+        difference = (ours["optimizer"][name]["exp_avg"] - gradient).abs().max()
+        assert difference < 1e-5 * gradient.abs().max(), name
+    torch.testing.assert_close(ours["model"], theirs["model"], atol=1e-5, rtol=0)  # with the routers' biases
+    torch.testing.assert_close(exported(run), exported(baseline), atol=1e-5, rtol=0)
+    for key in ("train_loss", "val_loss", "grad_norm", "busiest_expert"):
+        assert logged(run, key) and logged(run, key) == pytest.approx(logged(baseline, key), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "model, ranks, layout",
+    [
+        ("deepseek", 2, EP_2),
+        ("deepseek", 4, f"{EP_2} --sharding stage3 --recompute"),
+        ("deepseek", 4, f"{EP_2} {DUALPIPEV}"),
+        ("lopsided", 2, EP_2),
+        pytest.param("deepseek", 1, "--recompute --no_recompute_layers 2", marks=slow),
+        pytest.param("deepseek", 4, "--expert_parallel_degree 4", marks=slow),
+        pytest.param("deepseek", 4, f"{EP_2} --sharding none", marks=slow),
+        pytest.param("deepseek", 4, f"{EP_2} --sharding stage2", marks=slow),
+        pytest.param("deepseek", 4, "--expert_parallel_degree 1 --sharding_parallel_degree 2", marks=slow),
+        pytest.param("deepseek", 3, "--sharding stage3", marks=slow),
+        pytest.param("deepseek", 4, f"{EP_2} {PP_2}", marks=slow),
+        pytest.param("deepseek", 4, f"--expert_parallel_degree 1 {DUALPIPEV} --sharding stage3", marks=slow),
+        pytest.param("tied", 4, f"{EP_2} {PP_2}", marks=slow),
+        pytest.param("tied", 3, "--pipeline_parallel_degree 3", marks=slow),
+        pytest.param("tied", 4, f"{EP_2} {DUALPIPEV} --recompute", marks=slow),
+    ],
+)
+def test_gradients_equal_one_processs(model, ranks, layout, train, one_process, tmp_path):
+    train(model, tmp_path, *TWO_STEPS, "--batch-size", 2, *layout.split(), ranks=ranks)
+    assert_same_step(tmp_path, one_process(model))
+
+
+def test_the_lopsided_model_leaves_half_the_experts_idle(one_process):
+    """So above, under EP 2, a rank received no token."""
+    gradient = checkpoint(one_process("lopsided"), 2)["optimizer"]["layers.1.mlp.experts.up_proj"]["exp_avg"]
+    assert gradient[:4].any() and not gradient[4:].any()
+
+
+@slow
+@pytest.mark.parametrize("model, ranks, layout", [("deepseek", 2, EP_2), ("tied", 2, DUALPIPEV)])
+def test_a_resume_is_bit_for_bit(model, ranks, layout, train, tmp_path):
+    flags = ["--max-steps", 4, "--drop-rate", 0.1, "--attention-drop-rate", 0.1, *layout.split()]
+    train(model, tmp_path / "whole", *flags, ranks=ranks)
+    train(model, tmp_path / "broken", *flags, "--stop-after", 2, ranks=ranks)
+    launch("--out-dir", tmp_path / "broken", "--device", "cpu", "--threads", 1, *layout.split(), ranks=ranks)
+    torch.testing.assert_close(checkpoint(tmp_path / "broken", 4), checkpoint(tmp_path / "whole", 4), atol=0, rtol=0)
+
+
+@slow
+def test_a_checkpoint_from_ep_4_goes_on_under_dualpipev_and_on_one_process(train, tmp_path):
+    flags = ["--max-steps", 6, "--batch-size", 2, "--adam-epsilon", 1e-3]
+    train("deepseek", tmp_path / "whole", *flags)
+    moved = tmp_path / "moved"
+    assert "EP 4" in train("deepseek", moved, *flags, "--stop-after", 2, ranks=4).out  # the default: the most that can
+    assert "EP 2" in train("deepseek", moved, *DUALPIPEV.split(), "--stop-after", 2, ranks=4).out
+    train("deepseek", moved)
+    assert logged(moved, "train_loss") == pytest.approx(logged(tmp_path / "whole", "train_loss"), abs=1e-5)
+    torch.testing.assert_close(exported(moved), exported(tmp_path / "whole"), atol=1e-5, rtol=0)
+
+
+@slow
+def test_random_weights_dont_depend_on_the_layout(corpus, tmp_path):
+    flags = "--preset laptop --family qwen2_moe --emb-dim 16 --n-heads 2 --tokenizer bytes --device cpu".split()
+    flags += ["--max-steps", 1, "--lr", 1e-30, "--data", corpus]
+    launch(*flags, "--out-dir", tmp_path / "one")
+    launch(*flags, "--out-dir", tmp_path / "four", *EP_2.split(), "--sharding", "stage3", ranks=4)
+    torch.testing.assert_close(exported(tmp_path / "four"), exported(tmp_path / "one"), atol=1e-20, rtol=0)
+
+
+@slow
+@pytest.mark.parametrize(
+    "dtype, layout", [("bfloat16", f"{EP_2} --recompute"), ("bfloat16", DUALPIPEV), ("float16", EP_2)]
+)
+def test_half_precision_comes_close(dtype, layout, train, one_process, tmp_path):
+    """Only that: rounding flips some tokens' choices."""
+    flags = [*TWO_STEPS, "--batch-size", 4, "--dtype", dtype, "--scale_loss", 1024, *layout.split()]
+    train("deepseek", tmp_path, *flags, ranks=2)
+    for key, tolerance in (("train_loss", 0.01), ("val_loss", 0.01), ("grad_norm", 0.1)):
+        assert logged(tmp_path, key) == pytest.approx(logged(one_process("deepseek"), key), rel=tolerance)
+
+
+@slow
+def test_recomputed_blocks_are_compiled_and_give_the_same_gradients(train, one_process, tmp_path):
+    flags = [*TWO_STEPS, "--batch-size", 4, *EP_2.split(), "--compile", "--recompute"]
+    result = train("lopsided", tmp_path, *flags, ranks=2, program=Path(__file__).with_name("moe_compiled.py"))
+    assert_same_step(tmp_path, one_process("lopsided"))
+    assert "attention was compiled" in result.out and "the router was compiled" in result.out
+
+
+@pytest.mark.parametrize(
+    "layout, words",
+    [
+        ("--expert_parallel_degree 4", "These work: 1, 2."),
+        (f"{DUALPIPEV} --n-layers 3", "3 layers can't fill 4 stages"),
+        (f"{DUALPIPEV} --n-layers 4 --batch-size 16", "Use --batch-size 8"),
+    ],
+)
+def test_an_impossible_layout_is_refused_with_what_would_work(layout, words, corpus, tmp_path):
+    flags = "--preset laptop --tokenizer bytes --device cpu".split()
+    assert words in refusal(*flags, "--data", corpus, "--out-dir", tmp_path / "run", *layout.split(), ranks=2)
+    assert not (tmp_path / "run").exists()
+
+
+@slow
+@pytest.mark.parametrize(
+    "name, family, ranks, layout",
+    [
+        ("qwen2moe", "qwen2_moe", 2, "EP 2"),
+        ("deepseek-v2", "deepseek_v2", 2, "EP 2"),
+        ("deepseek-v3", "deepseek_v3", 8, "EP 4, FSDP 4 (experts 1), PP 2 with DualPipeV"),
+    ],
+)
+def test_paddlenlps_configs_run(name, family, ranks, layout, corpus_dir, corpus, tmp_path):
+    random_model(family, num_hidden_layers=4).save_pretrained(tmp_path / "model")
+    launch("prepare", "--data", corpus, "--tokenizer", "bytes", "--to", tmp_path / "data/text")
+    flags = ["--model_name_or_path", tmp_path / "model", "--tokenizer_name_or_path", "bytes", "--bf16", 0]
+    flags += ["--max_seq_length", 16, "--max_steps", 1]
+    result = launch(corpus_dir / "paddlenlp" / f"{name}.json", *flags, ranks=ranks, cwd=tmp_path)
+    assert layout in result.out
+    config = json.loads((tmp_path / "checkpoints/pretrain_ckpts/model/config.json").read_text())
+    assert config["model_type"] == family
