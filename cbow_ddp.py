@@ -5,20 +5,27 @@
     python cbow_ddp.py eval --data questions-words.txt wordsim353.tsv
     python cbow_ddp.py export --to vectors.bin     # word2vec's format
 
-CBOW averages the embeddings around a word, and predicts that word from them. Its samples are centre
-positions. The outline is that of gpt_ddp.py, and lines marked DDP are all that distribution adds.
+CBOW averages the embeddings around a word, and predicts that word from them. Its samples are positions in
+the text, called centres. Each step's global batch of them is shared out among the ranks, in spans of text.
+
+The outline is that of gpt_ddp.py, and lines marked DDP are all that distribution adds. A first reading can
+stop at the appendix.
 """
 
+import csv
 import json
 import math
 import os
 import unicodedata
 import warnings
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 import regex
@@ -37,44 +44,41 @@ from common import END_OF_TEXT, IGNORE, UserError, setting
 # Settings
 #####################################
 
-# fmt: off
-_WORDS = dict(tokenizer="words", split="99,1", batch_size=65536, min_lr=0.0, lr_schedule="trapezoid", adam_beta1=0.7,
-              adam_beta2=0.999, grad_clip=0.0, eval_interval=200, save_interval=500)
-_PRESETS: dict[str, dict[str, Any]] = {
-    "word2vec": dict(_WORDS, epochs=5, negatives=2, global_batch_size=65536, lr=0.03, weight_decay=0.1),
-    "laptop":   dict(_WORDS, epochs=30, emb_dim=64, global_batch_size=16384, lr=0.02, weight_decay=0.7),
-    "minimind": dict(tokenizer="words", split="99,1", emb_dim=768, loss="softmax", subsample=0.0, seed=1337,
-                     weigh_by_distance=False, wrap_documents=True, global_batch_size=256 * 8, batch_size=256,
-                     epochs=3, lr=5e-4, weight_decay=0.01, adam_beta2=0.999),
-}
-# fmt: on
-
 
 @dataclass
 class Config(common.Settings):
     """the model and its windows"""
 
-    SCRIPT = "cbow_ddp"
-    COMMANDS = ("train", "neighbors", "eval", "export")
-    TAKES_WORDS = "neighbors"
-    PRESETS = _PRESETS
-    # The names that MiniMind's embedding trainer uses.
-    ALIASES = {"data_path": "data", "learning_rate": "lr", "dim": "emb_dim"}
-    NO_EFFECT = ("max_seq_len", "num_workers", "ddp", "local_rank")
-
-    tokenizer: str = setting("", "words, gpt2, bytes, a tokenizer.json or its folder, or a Hub name")
+    # Each field is a flag, and a resumed run can't change a `fixed` one.
+    # common.Settings adds those of every script: --data, --global-batch-size, --batch-size, --lr, --seed, ...
+    # On a CPU, the `laptop` preset in the appendix makes it 64 dimensions, and 16,384 positions a step.
+    tokenizer: str = setting("", "words, whitespace, gpt2, bytes, a tokenizer.json or a Hub name", place=True)
     vocab_size: int = setting(0, "with words: keep the N commonest; with gpt2: its first N-1, plus end-of-text")
     emb_dim: int = setting(100, "size of a vector", fixed=True)
     window_size: int = setting(5, "words of context on each side", fixed=True)
     weigh_by_distance: bool = setting(True, "nearer words count more in the average", fixed=True)
     loss: Literal["negative", "softmax"] = setting("negative", "negative sampling, or the full softmax", fixed=True)
     negatives: int = setting(5, "random words per centre, with --loss negative", fixed=True)
-    min_count: int = setting(5, "with --tokenizer words: drop rarer words", fixed=True)
+    min_count: int = setting(5, "with --tokenizer words or whitespace: drop rarer words", fixed=True)
     subsample: float = setting(1e-3, "thin out words above this frequency; 0 for none", zero=True, fixed=True)
     wrap_documents: bool = setting(False, "start each document with the tokenizer's begin token", fixed=True)
-    accumulation_steps: int = setting(0, "passes per rank and step; sets --global-batch-size when a run begins")
-    profile: bool = setting(False, "trace a few steps, and print where their time goes")
-    to: str = setting("", "the file that export writes: binary if it ends in .bin, else text")
+    accumulation_steps: int = setting(
+        0, "passes per rank and step; sets --global-batch-size when a run begins", replaces="global_batch_size"
+    )
+    save_total_limit: int = setting(0, "newest checkpoints to keep, besides the best; if given, epochs' files too")
+    to: str = setting("", "the file that export writes: binary if it ends in .bin, else text", once=True, place=True)
+
+    SCRIPT = "cbow_ddp"
+    COMMANDS = ("train", "neighbors", "eval", "export")
+    TAKES_WORDS = "neighbors"
+    FILES = (r"word2vec_embedding_dim\d+_vocab\d+_(epoch\d+|ERROR)\.pth", r"embeddings\.png", r"tokenizer/words\.json")
+    FINAL_FILES = ("model.pth", "embeddings.png")
+    # The names that MiniMind's embedding trainer uses.
+    ALIASES = {"data_path": "data", "learning_rate": "lr", "dim": "emb_dim"}
+    NO_EFFECT = ("max_seq_len", "num_workers", "ddp", "local_rank")
+
+    def settle(self) -> None:
+        _work_out_the_rest(self)
 
 
 #####################################
@@ -88,38 +92,36 @@ _WORD = regex.compile(rf"{_LETTERS}(?:'{_LETTERS})*+|[{_IDEOGRAPH}]|{regex.escap
 
 def split_words(text: str) -> list[str]:
     """Lower-cased runs of letters and digits. Each Chinese or Japanese character is a word."""
-    return _WORD.findall(unicodedata.normalize("NFC", text).lower().replace("’", "'"))
+    text = unicodedata.normalize("NFC", text).lower().replace("’", "'")
+    return _WORD.findall(text)
 
 
 class WordTokenizer:
     """Ids for whole words, the commonest first. Other words are dropped; the last id only ends documents."""
 
+    _split = staticmethod(split_words)
+
     def __init__(self, words: list[str]) -> None:
-        self.words, self.pieces = words, [word.encode() for word in words]
+        self.words = words
+        self.pieces = [word.encode() for word in words]
         self.ids = {word: i for i, word in enumerate([*words, END_OF_TEXT])}
-        self.eot, self.vocab_size, self.fingerprint = len(words), len(words) + 1, common.digest(words)
+        self.eot = len(words)
+        self.vocab_size = len(words) + 1
+        self.fingerprint = common.digest(words)
 
     @classmethod
-    def from_corpus(cls, cfg: Config) -> "WordTokenizer":
-        """Counts the words once per machine: the ranks that come later find the list in the cache."""
-        if any(map(common.is_token_file, cfg.files)):
-            raise UserError("token files hold ids, not words. Name the --tokenizer that made them.")
-        path = cfg.cache / "words" / f"{common.digest(common.text_fingerprint(cfg.files, cfg), cfg.min_count)}.json"
-        with common.cache_lock(path):
-            if not path.exists():
-                counts: Counter[str] = Counter()
-                for block in common.read_blocks(cfg.files, cfg, Counter()):
-                    counts.update(split_words(block))
-                del counts[END_OF_TEXT]
-                common.write_json(path, [word for word, count in counts.most_common() if count >= cfg.min_count])
-        if len(words := json.loads(path.read_bytes())[: cfg.vocab_size or None]) < 2:
+    def from_corpus(cls, cfg: Config) -> Self:
+        counts = _count_words(cls, cfg.splits.train, cfg)
+        words = [word for word, count in counts.most_common(cfg.vocab_size or None) if count >= cfg.min_count]
+        if len(words) < 2:
             raise UserError(
                 f"{cfg.data[0]} has no two words seen {cfg.min_count} times. Add text, or lower --min-count."
             )
         return cls(words)
 
     def encode(self, text: str) -> np.ndarray:
-        return np.array([i for i in map(self.ids.get, split_words(text)) if i is not None], np.uint32)
+        ids = map(self.ids.get, self._split(text))
+        return np.array([i for i in ids if i is not None], np.uint32)
 
     def save(self, folder: Path) -> None:
         common.write_json(folder / "words.json", self.words)
@@ -127,81 +129,115 @@ class WordTokenizer:
 
 Tokenizer = WordTokenizer | common.Tokenizer
 
-
-def _count_tokens(tokens: common.Tokens, vocab_size: int) -> Tensor:
-    """How often each id occurs; in a huge corpus, in an even sample of it."""
-    counts = torch.zeros(vocab_size + 1, dtype=torch.long)
-    for block in common.held_out(math.ceil(len(tokens) / 2**16), 512):
-        ids = tokens.windows(block * 2**16, 2**16)
-        counts += torch.bincount(ids[ids != IGNORE], minlength=len(counts))
-    return counts[:vocab_size]
-
-
 # One forward pass: windows (centres, 2 x window + 1), with IGNORE for a missing neighbour; and (centres, negatives).
 Batch = tuple[Tensor, ...]
+
+_LONGEST_SPAN = 128  # positions
+_MARGIN = 4  # windows' widths are read on each side of a span: enough to hold one after thinning
 
 
 class CBOWDataset(Dataset[list[Batch]]):
     """Every position as a centre. Neighbouring windows overlap, so we shuffle spans of text, not positions."""
 
     def __init__(self, tokens: common.Tokens, counts: Tensor, cfg: Config, subsample: float) -> None:
-        self.tokens, self.cfg, self.span = tokens, cfg, math.gcd(cfg.global_batch_size, 128)
+        self.tokens = tokens
+        self.cfg = cfg
+        self.span = math.gcd(cfg.global_batch_size, _LONGEST_SPAN)
         self.spans_per_step = cfg.global_batch_size // self.span
-        frequency = counts.clamp(min=1).numpy() / int(counts.sum())
-        keep = np.sqrt(subsample / frequency) + subsample / frequency if subsample else np.ones(len(counts))
-        self.keep = np.append(keep, 0.0)  # word2vec's chance of keeping a word; past the vocabulary, none
-        # To draw negatives, pick a place in a table that lists each id in proportion to its count ** 0.75.
-        shares = np.cumsum(counts.numpy() ** 0.75)
-        ends = (shares / shares[-1] * max(32 * len(counts), 2**16)).round().astype(np.int64)
-        self.noise = np.arange(len(counts), dtype=np.int32).repeat(np.diff(ends, prepend=0))
+        self.keep = _chances_of_keeping(counts, subsample)
+        self.noise = _noise_table(counts)
 
     def __len__(self) -> int:
         return math.ceil(len(self.tokens) / self.span)
 
-    def _survivors(self, spans: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The spans and their margins after subsampling, end to end: ids, segments, and positions (-1 in a margin)."""
-        margin = 4 * self.cfg.window_size  # wide enough to hold a window after thinning
-        positions = spans[:, None] * self.span + np.arange(-margin, self.span + margin)
+    def __getitem__(self, key: tuple[np.ndarray, int]) -> list[Batch]:
+        """The centres of some spans in some epoch, in passes of at most --batch-size."""
+        spans, epoch = key
+        ids, segments, positions = self._thin_out(spans, epoch)
+        windows, centres = self._cut_windows(ids, segments, positions)
+        negatives = self._draw_negatives(centres, epoch)
+
+        passes = math.ceil(len(spans) * self.span / self.cfg.batch_size)  # DDP: as many on every rank
+        windows_by_pass = torch.from_numpy(windows).tensor_split(passes)
+        negatives_by_pass = torch.from_numpy(negatives).tensor_split(passes)
+        return list(zip(windows_by_pass, negatives_by_pass, strict=True))
+
+    def _thin_out(self, spans: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What is kept of the spans and their margins, end to end: ids, segments, and positions (-1 in a margin)."""
+        margin = _MARGIN * self.cfg.window_size
+        positions = spans[:, None] * self.span + np.arange(-margin, self.span + margin)  # (spans, span + margins)
         ids = self.tokens.windows(positions[:, 0], positions.shape[1]).numpy().clip(min=-1)
         # DDP: what is drawn for a position depends on it and the epoch, and so not on the batch or the rank.
         coins = common.scramble(positions, self.cfg.seed, epoch).astype(np.uint32) / 2**32  # from 0 to 1
         kept = coins < self.keep[ids]
-        # A segment is one document's part of one span. No window reaches out of its segment.
-        document = np.searchsorted(self.tokens.document_ends, positions[kept], side="right")
-        positions[:, :margin] = positions[:, -margin:] = -1
-        return ids[kept], document * len(spans) + kept.nonzero()[0], positions[kept]
 
-    def __getitem__(self, key: tuple[np.ndarray, int]) -> list[Batch]:
-        """The centres of some spans in some epoch, in passes of at most --batch-size."""
-        (spans, epoch), reach = key, self.cfg.window_size
-        ids, segments, positions = self._survivors(spans, epoch)
-        # Lay the segments out with a window's worth of IGNORE between them. A window is then a plain slice.
-        # With a window of 1, "a b c" and "d e" become  . a b c . d e .  and give .ab abc bc. .de de.
+        # A segment is one document's part of one span. No window reaches out of its segment.
+        which_document = np.searchsorted(self.tokens.document_ends, positions[kept], side="right")
+        which_span = kept.nonzero()[0]
+        segments = which_document * len(spans) + which_span
+        positions[:, :margin] = -1
+        positions[:, -margin:] = -1
+        return ids[kept], segments, positions[kept]
+
+    def _cut_windows(self, ids: np.ndarray, segments: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The windows, and the positions of their centres.
+
+        Lay the segments out in a row, with a window's worth of IGNORE between them. A window is then a plain slice.
+        With a window of 1, "a b c" and "d e" become  . a b c . d e .  and give .ab abc bc. .de de.
+        """
+        reach = self.cfg.window_size
         starts_segment = np.diff(segments, prepend=-1) != 0
         places = np.arange(len(ids)) + reach * starts_segment.cumsum()
         row = np.full(places.max(initial=reach) + reach + 1, IGNORE, np.int32)
         row[places] = ids
-        is_centre = (positions >= 0) & ((row[places - 1] != IGNORE) | (row[places + 1] != IGNORE))
+
+        has_a_neighbour = (row[places - 1] != IGNORE) | (row[places + 1] != IGNORE)
+        is_centre = (positions >= 0) & has_a_neighbour
         windows = sliding_window_view(row, 2 * reach + 1)[places[is_centre] - reach]
-        draws = [common.scramble(positions[is_centre], self.cfg.seed, epoch, i) for i in range(self.cfg.negatives)]
-        negatives = self.noise[np.stack(draws, 1) % np.uint64(len(self.noise))]
-        passes = math.ceil(len(spans) * self.span / self.cfg.batch_size)  # DDP: as many on every rank
-        return list(zip(*(torch.from_numpy(part).tensor_split(passes) for part in (windows, negatives)), strict=True))
+        return windows, positions[is_centre]
+
+    def _draw_negatives(self, centres: np.ndarray, epoch: int) -> np.ndarray:
+        draws = [common.scramble(centres, self.cfg.seed, epoch, i) for i in range(self.cfg.negatives)]
+        places = np.stack(draws, 1) % np.uint64(len(self.noise))  # (centres, negatives)
+        return self.noise[places]
+
+
+def _chances_of_keeping(counts: Tensor, subsample: float) -> np.ndarray:
+    """word2vec's, for each id. One more follows, of 0, for the ends of documents and for what lies outside the text."""
+    chances = np.ones(len(counts))
+    if subsample:
+        frequency = counts.clamp(min=1).numpy() / int(counts.sum())
+        chances = np.sqrt(subsample / frequency) + subsample / frequency
+    return np.append(chances, 0.0)
+
+
+def _noise_table(counts: Tensor) -> np.ndarray:
+    """It lists each id in proportion to its count ** 0.75. To draw a negative, pick a place in it."""
+    places_per_id = 32  # on average
+    fewest_places = 2**16
+    size = max(places_per_id * len(counts), fewest_places)
+    shares = np.cumsum(counts.numpy() ** 0.75)
+    ends = (shares / shares[-1] * size).round().astype(np.int64)
+    return np.arange(len(counts), dtype=np.int32).repeat(np.diff(ends, prepend=0))
+
+
+def create_dataloader(dataset: CBOWDataset, cfg: Config, first_step: int, pin: bool = False) -> DataLoader[Any]:
+    """One item per optimizer step: this rank's passes."""
+    return DataLoader(dataset, batch_size=None, sampler=_my_spans(dataset, cfg, first_step), pin_memory=pin)
+
+
+def _my_spans(dataset: CBOWDataset, cfg: Config, first_step: int) -> Iterator[tuple[np.ndarray, int]]:
+    steps_per_epoch = math.ceil(len(dataset) / dataset.spans_per_step)
+    for steps_done in range(first_step, cfg.max_steps):
+        # Each epoch shuffles the spans by the seed, and each step takes the next spans_per_step of them.
+        # Nothing in this line depends on the rank, so all ranks pick the same spans without a word.
+        spans = common.global_batch(steps_done, len(dataset), dataset.spans_per_step, cfg.seed)
+        yield my_share(spans), steps_done // steps_per_epoch
 
 
 def my_share(spans: np.ndarray) -> np.ndarray:
-    """DDP: this rank's spans. Padding gives all ranks the same number."""
-    return common.deal(spans, dist.get_world_size(), len(spans))[dist.get_rank(), 0]
-
-
-def create_dataloader(dataset: CBOWDataset, cfg: Config, first_step: int) -> DataLoader[Any]:
-    """One item per optimizer step: this rank's passes."""
-    size = dataset.spans_per_step
-    sampler = (
-        (my_share(common.global_batch(step, len(dataset), size, cfg.seed)), step // math.ceil(len(dataset) / size))
-        for step in range(first_step, cfg.max_steps)
-    )
-    return DataLoader(dataset, batch_size=None, sampler=sampler)
+    """DDP: this rank's spans. PAD, which stands for no text, gives all ranks the same number."""
+    return common.deal(spans, _world_size(), len(spans))[_rank(), 0]
 
 
 #####################################
@@ -215,30 +251,501 @@ class CBOWModel(nn.Module):
 
     def __init__(self, cfg: Config) -> None:
         super().__init__()
-        self.loss, self.centre = cfg.loss, cfg.window_size
+        self.cfg = cfg
+        self.loss = cfg.loss
+        self.centre = cfg.window_size  # its place in a window
         self.embedding = nn.Embedding(cfg.vocab_size, cfg.emb_dim)  # the word vectors
         self.output = nn.Linear(cfg.emb_dim, cfg.vocab_size, bias=False)
         nn.init.xavier_uniform_(self.embedding.weight)
         nn.init.xavier_uniform_(self.output.weight)
         self.register_buffer("counts", torch.zeros(cfg.vocab_size, dtype=torch.long))
+
         distance = torch.arange(-cfg.window_size, cfg.window_size + 1).abs()
-        closeness = cfg.window_size + 1.0 - distance if cfg.weigh_by_distance else 1.0
-        self.register_buffer("closeness", closeness * (distance > 0), persistent=False)  # 1 2 3 4 5 0 5 4 3 2 1
+        closeness = torch.ones(len(distance))
+        if cfg.weigh_by_distance:
+            closeness += cfg.window_size - distance
+        closeness[self.centre] = 0  # 1 2 3 4 5 0 5 4 3 2 1
+        self.register_buffer("closeness", closeness, persistent=False)
 
     def forward(self, windows: Tensor, negatives: Tensor) -> Tensor:
         """The sum of the centres' losses."""
-        weights = self.closeness * (windows != IGNORE)
+        weights = self.closeness * (windows != IGNORE)  # (centres, 2 x window + 1)
         weights /= weights.sum(1, keepdim=True)
+        # (embedding(windows) * weights[:, :, None]).sum(1), only faster: see the appendix.
         context = _Average.apply(self.embedding.weight, windows.clamp(min=0), weights)  # (centres, emb_dim)
         targets = windows[:, self.centre, None]
         if self.loss == "softmax":  # Which word of the whole vocabulary is it?
-            return common.chunked_loss(context, self.output.weight, targets.long())
+            return common.head_loss(context, self.output, targets.long())
+
         # Negative sampling asks less: is it this word, yes or no? Yes for the centre, no for random words.
-        scores = _Scores.apply(context, self.output.weight, torch.cat([targets, negatives], 1))
-        return F.softplus(-scores[:, 0]).sum() + (F.softplus(scores)[:, 1:] * (negatives != targets)).sum()
+        candidates = torch.cat([targets, negatives], 1)
+        scores = _scores(context, self.output, candidates)  # output(context).gather(1, candidates), only faster
+        yes_losses = F.softplus(-scores[:, 0])
+        no_losses = F.softplus(scores)[:, 1:] * (negatives != targets)  # A random word may be the centre itself.
+        return yes_losses.sum() + no_losses.sum()
 
 
-# The rest of this section is for speed alone: two plain expressions, with their gradients written out.
+#####################################
+# Distributed set-up
+#####################################
+
+
+def ddp_setup() -> None:
+    """DDP: join the other ranks. torchrun starts them, and tells each who it is in environment variables."""
+    # Two libraries move tensors: NCCL those on a GPU, and gloo the rest.
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    # The backend alone would do under torchrun. The rest lets plain `python` and restarts work too.
+    dist.init_process_group(backend, **_where_to_meet())
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0  # DDP: a notebook has no process group
+
+
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def sum_over_ranks(*values: float | Tensor) -> list[float]:
+    """DDP: add up each value over all ranks. Every rank must call this, and all get the result."""
+    totals = torch.tensor([float(value) for value in values], dtype=torch.float64)
+    if _world_size() > 1:
+        dist.all_reduce(totals)
+    return totals.tolist()
+
+
+def _from_all_ranks(value: Any) -> list[Any]:
+    """DDP: every rank's value, in the order of the ranks. Every rank must call this, and all get the list."""
+    values = [value] * _world_size()
+    if _world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def load_checkpoint(run: common.Run) -> dict[str, Any]:
+    """DDP: check that the ranks agree. Then rank 0 sends its checkpoint, so machines need share no disk."""
+    common.check_ranks_agree(_from_all_ranks(run.must_agree))
+    message = [run.open()]  # {} on the other ranks, and in a new run
+    if _world_size() > 1:
+        dist.broadcast_object_list(message, src=0)
+    return message[0]
+
+
+def wrap_in_ddp(model: CBOWModel, example: Batch) -> Any:
+    """DDP: copy rank 0's weights to all. From then on, backward() also averages the gradients over the ranks."""
+    if _world_size() == 1:
+        return model
+    ddp_model = DDP(model, gradient_as_bucket_view=True)
+    # DDP sends gradients in buckets, which it rearranges after its first pass. That changes the rounding,
+    # so get it over with now: a resumed run then matches an unbroken one bit for bit.
+    one_centre = [tensor[:1].to(model.counts.device) for tensor in example]
+    ddp_model(*one_centre).backward()
+    return ddp_model
+
+
+#####################################
+# Training
+#####################################
+
+
+@torch.profiler.record_function("forward")
+def calc_loss_batch(batch: Batch, model: nn.Module, cfg: Config, device: torch.device) -> Tensor:
+    """The sum of the losses, not their mean: sums can be added up over passes and ranks."""
+    on_the_device = [tensor.to(device, non_blocking=True) for tensor in batch]
+    with common.autocast(cfg, device):
+        return model(*on_the_device)
+
+
+def _accumulate_gradients(
+    ddp_model: Any, passes: list[Batch], n_centres: float, scaler: torch.GradScaler, cfg: Config
+) -> Tensor:
+    """Leave on every rank the gradient of the global batch's mean loss. Returns this rank's sum of losses."""
+    device = next(ddp_model.parameters()).device
+    loss_sum = torch.zeros((), device=device)
+    for i, batch in enumerate(passes):
+        # DDP: send the gradients in the last pass only. Until then, no_sync just piles them up.
+        keep_local = i < len(passes) - 1 and _world_size() > 1
+        with ddp_model.no_sync() if keep_local else nullcontext():
+            loss = calc_loss_batch(batch, ddp_model, cfg, device)
+            # DDP adds up the ranks' gradients and divides by world_size. Undo that division, and what is left
+            # is (the sum over all centres) / n_centres, however the centres were shared out.
+            weight = _world_size() / n_centres
+            scaler.scale(loss * weight).backward()
+        loss_sum += loss.detach()
+    return loss_sum
+
+
+def _clip_and_step(
+    model: CBOWModel, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler, lr: float, run: common.Run
+) -> Tensor | None:
+    """Update the weights. Returns the gradient's norm before clipping, if that is needed: it reads both tables."""
+    scaler.unscale_(optimizer)
+    grad_norm = None
+    if run.cfg.grad_clip or run.due(run.cfg.log_interval):
+        grad_norm = common.clip_gradients(model, run.cfg.grad_clip)
+    common.set_lr(optimizer, lr)
+    scaler.step(optimizer)
+    scaler.update()
+    return grad_norm
+
+
+_POSITIONS_PER_EVALUATION_BATCH = 2**14
+
+
+@torch.no_grad()
+def evaluate_model(model: CBOWModel, dataset: CBOWDataset, cfg: Config, limit: float = math.inf) -> dict[str, Any]:
+    """Score each centre once, or an evenly spaced `limit` of them, always with the same draws."""
+    spans = common.held_out(len(dataset), limit / dataset.span)
+    spans_per_batch = _POSITIONS_PER_EVALUATION_BATCH // dataset.span
+    epoch = 0
+
+    loss_sum = 0.0
+    n_centres = 0
+    for start in range(0, len(spans), spans_per_batch):
+        mine = my_share(spans[start : start + spans_per_batch])
+        for batch in dataset[mine, epoch]:
+            loss_sum += calc_loss_batch(batch, model, cfg, model.counts.device).item()
+            n_centres += len(batch[0])
+    loss_sum, total_centres = sum_over_ranks(loss_sum, n_centres)  # DDP: each rank has scored its share
+    return common.scores(loss_sum, total_centres, text_bytes=0)
+
+
+def train(model: CBOWModel, tokenizer: Tokenizer, cfg: Config, device: torch.device) -> None:
+    with common.roll_call(_from_all_ranks, "reading the data"):  # DDP: a slow rank says that it is still there
+        train_tokens, val_tokens = _load_split(cfg, tokenizer)
+        counts = _count_tokens(train_tokens, cfg.vocab_size)
+    model.counts.copy_(counts)
+    dataset = CBOWDataset(train_tokens, counts, cfg, cfg.subsample)
+    val_set = CBOWDataset(val_tokens, counts, cfg, cfg.subsample)
+    validate = partial(evaluate_model, model, val_set, cfg)
+    optimizer = common.adamw(cfg, model.parameters())
+    # In float16 the scaler keeps small gradients above 0. Otherwise it does nothing.
+    scaler = torch.GradScaler(device.type, enabled=cfg.dtype == "float16")
+
+    # The run counts the steps, and keeps the folder and the log. Only rank 0's writes anything.
+    steps_per_epoch = math.ceil(len(dataset) / dataset.spans_per_step)
+    run = common.Run(cfg, tokenizer, train_tokens.fingerprint, steps_per_epoch, val_tokens.fingerprint)
+    checkpoint = load_checkpoint(run)
+    if checkpoint:
+        common.load_weights(model, checkpoint.pop("model_state_dict"), "the checkpoint")
+        common.restore_optimizers([optimizer], scaler, checkpoint.pop("optimizer_state_dict"))
+
+    first_span = dataset[np.arange(1), 0]
+    ddp_model = wrap_in_ddp(model, example=first_span[0])
+    about_the_data = common.describe_data(cfg, train_tokens, val_tokens)
+    run.start(checkpoint, device, _world_size(), _count_parameters(model), about_the_data)
+    _say_if_too_short(cfg)
+    if run.evaluates_first:
+        run.log_eval(validate(cfg.eval_tokens))
+
+    loader = create_dataloader(dataset, cfg, run.step, pin=device.type == "cuda")
+    for passes in run.steps(_one_ahead(loader)):  # counts run.step, from 1
+        model.zero_grad()
+
+        # DDP: thinning leaves each rank its own number of centres, so add them up. If one is told to stop, all do.
+        my_centres = sum(len(windows) for windows, _ in passes)
+        n_centres, stop_votes = sum_over_ranks(my_centres, run.wants_to_stop)
+        run.count_tokens(n_centres)
+        n_centres = max(n_centres, 1)  # A tiny batch may have none.
+
+        loss_sum = _accumulate_gradients(ddp_model, passes, n_centres, scaler, cfg)
+        [total_loss] = sum_over_ranks(loss_sum)  # DDP: the whole batch's, so if it isn't finite, all stop together
+        if not math.isfinite(total_loss):
+            _stop_diverged(model, cfg, run.step)
+        # DDP: all ranks hold the same weights and gradients, so all take the same step. No weights are sent.
+        lr = common.learning_rate(cfg, run.step)
+        grad_norm = _clip_and_step(model, optimizer, scaler, lr, run)
+
+        if run.due(cfg.log_interval):
+            run.log_train(total_loss / n_centres, lr, grad_norm)
+        if run.due(cfg.eval_interval):
+            with run.paused():  # the clock, that is
+                run.log_eval(validate(cfg.eval_tokens))
+        elif run.due(cfg.save_interval):
+            with run.paused():  # Score every checkpoint, so that the best can be kept.
+                run.note_score(validate(cfg.eval_tokens))
+        if run.due(steps_per_epoch):
+            with run.paused():
+                _save_epoch(model, cfg, epoch=math.ceil(run.step / steps_per_epoch))
+        if run.due(cfg.save_interval) or stop_votes:
+            with run.paused():  # DDP: the copies are alike, so rank 0's is all that we save
+                run.save(model.state_dict(), common.optimizer_state([optimizer], scaler))
+        if stop_votes:
+            break
+
+    final = validate(cfg.final_eval_tokens) if run.is_over else None
+    if run.is_over and not run.dry and _rank() == 0:  # DDP: one rank is enough to draw the map
+        _show_vectors(Vectors(model, tokenizer), run.folder)
+    run.finish(final, model)
+
+
+#####################################
+# The command line
+#####################################
+
+
+def main() -> None:
+    try:
+        with common.plain_errors():
+            ddp_setup()  # DDP: first of all. Once ranks are connected, one that fails leaves no other waiting.
+            cfg = Config.parse(__doc__, gather=_from_all_ranks)  # DDP: all learn whether there is a run to resume
+            if cfg.has_nothing_to_do:
+                cfg.say_finished()
+            else:
+                _run_command(cfg)
+            dist.barrier()  # DDP: wait for rank 0 to finish writing
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _run_command(cfg: Config) -> None:
+    # DDP: RANK numbers all processes, and LOCAL_RANK those on this machine. The latter picks the GPU.
+    local_rank = int(os.getenv("LOCAL_RANK", "0"))
+    local_size = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    device = common.pick_device(cfg, local_rank, local_size)
+    with common.roll_call(_from_all_ranks, "building the vocabulary and the model"):
+        model, tokenizer = build_model(cfg)
+    model.to(device)
+
+    if cfg.command == "train":
+        train(model, tokenizer, cfg, device)
+    elif cfg.command == "eval":
+        common.say(json.dumps(_evaluate_files(model, tokenizer, cfg)))
+    elif cfg.command == "neighbors":
+        Vectors(model, tokenizer).print_neighbors(cfg.words)
+    elif _rank() == 0:  # DDP: the copies are alike, so one rank exports
+        Vectors(model, tokenizer).export(common.export_target(cfg.to, cfg))
+
+
+def load(source: str | Path, **settings: Any) -> tuple[CBOWModel, Tokenizer]:
+    """For use from Python: a run or one of its checkpoints. Vectors(model, tokenizer) then finds neighbours."""
+    model, tokenizer = build_model(Config.for_loading(source, **settings))
+    return model.eval(), tokenizer
+
+
+#####################################
+# Appendix: presets and derived settings
+#####################################
+
+# fmt: off
+_WORDS = dict(tokenizer="words", split="99,1", batch_size=65536, min_lr=0.0, lr_schedule="trapezoid", adam_beta1=0.7,
+              adam_beta2=0.999, grad_clip=0.0, eval_interval=200, save_interval=500)
+Config.PRESETS = {
+    "word2vec": dict(_WORDS, epochs=5, negatives=2, global_batch_size=65536, lr=0.03, weight_decay=0.1),
+    "laptop":   dict(_WORDS, epochs=30, emb_dim=64, global_batch_size=16384, lr=0.02, weight_decay=0.7),
+    "minimind": dict(tokenizer="words", split="99,1", emb_dim=768, loss="softmax", subsample=0.0, seed=1337,
+                     weigh_by_distance=False, wrap_documents=True, global_batch_size=256 * 8, batch_size=256,
+                     epochs=3, lr=5e-4, weight_decay=0.01, adam_beta2=0.999),
+}
+# fmt: on
+_SHAPE = ("emb_dim", "window_size", "weigh_by_distance", "loss", "wrap_documents", "vocab_size")  # of saved weights
+_FEWEST_GOOD_STEPS = 300
+
+
+def _work_out_the_rest(cfg: Config) -> None:
+    """All the derived settings. It is safe to repeat: each follows its source, unless it was chosen."""
+    cfg.derive("save_total_limit", common.Settings.save_total_limit)  # so that the run remembers if it was given
+    if not cfg.device and torch.backends.mps.is_available():  # Apple's GPU only when asked for
+        cfg.device = "cpu"
+    if cfg.compile:
+        common.notice("--compile has no effect: a step is a few lookups, in batches that vary in size.")
+    cfg.compile = False
+    if cfg.accumulation_steps and not cfg.global_batch_size:  # DDP: every rank makes that many passes
+        size = cfg.batch_size * cfg.accumulation_steps * _world_size()
+        common.fix_global_batch(cfg, size, "batch_size", "accumulation_steps")
+
+
+def build_model(cfg: Config) -> tuple[CBOWModel, Tokenizer]:
+    """A new model, or the one in --init-from. Commands other than train default to the one in --out-dir."""
+    source = common.weights_source(cfg)
+    saved = _adopt_run(cfg, source) if source else None
+    tokenizer = _load_tokenizer(cfg, saved.tokenizer_folder if saved else None)
+    cfg.override("vocab_size", len(tokenizer.pieces))
+    cfg.settle()
+    if cfg.command == "train":
+        remedy = "DDP holds both tables on every rank: lower --emb-dim or --vocab-size, or raise --min-count."
+        common.fit_batch_size(cfg, partial(estimate_memory, cfg), _world_size(), remedy)
+
+    torch.manual_seed(cfg.seed)
+    model = CBOWModel(cfg)
+    if saved:
+        common.load_weights(model, common.run_weights(saved.path), source)
+    return model, tokenizer
+
+
+def _adopt_run(cfg: Config, source: str) -> common.SavedModel:
+    """Find the run behind `source`, and give `cfg` the shape of its model."""
+    saved = common.find_model(source, cfg) if Path(source).exists() else None  # The Hub has no such models.
+    if not saved or not saved.is_run:
+        raise UserError(f"{source} holds no run of {cfg.SCRIPT}.py. Name a run's folder, or one of its checkpoints.")
+    if saved.path.name.startswith("word2vec_embedding"):
+        raise UserError(f"{source} holds only one of the model's two tables. Name its folder, or a checkpoint there.")
+    names = list(_SHAPE)
+    has_words = cfg.tokenizer in _WORD_TOKENIZERS or saved.about["tokenizer"] in _WORD_TOKENIZERS
+    if has_words or "tokenizer" not in cfg.given:  # A subword tokenizer may go by several names.
+        names.append("tokenizer")
+    if cfg.command == "eval":  # The loss depends on how many negatives there are, and which.
+        names += [name for name in ("negatives", "seed") if name not in cfg.given]
+    cfg.adopt(source, **{name: saved.about[name] for name in names})
+    return saved
+
+
+def estimate_memory(cfg: Config, samples: int) -> common.Memory:
+    """Of one rank, with so many centres in a pass."""
+    table = cfg.vocab_size * cfg.emb_dim
+    memory = common.Memory.of_parameters(2 * table)
+    if _world_size() > 1 or samples < cfg.global_batch_size:
+        memory.gradients += 4 * table  # a table's new gradient, until it is added to the others
+
+    lookups = 2 * cfg.window_size + 2 + cfg.negatives
+    bytes_per_lookup = 40  # its id and its weight, and their sorted copies
+    memory.activations = samples * (2 * 4 * cfg.emb_dim + bytes_per_lookup * lookups)  # a context, and its gradient
+    if cfg.loss == "softmax":
+        memory.activations += samples * 2 * 4 * cfg.emb_dim  # the loss's own copies of those
+        memory.logits = common.loss_bytes(cfg, samples, cfg.vocab_size, cfg.emb_dim)
+    return memory
+
+
+def _count_parameters(model: CBOWModel) -> int:
+    return sum(p.numel() for p in model.parameters())
+
+
+def _say_if_too_short(cfg: Config) -> None:
+    has_the_presets_length = not cfg.was_chosen("max_steps") and not cfg.was_chosen("epochs")
+    if cfg.preset == "word2vec" and has_the_presets_length and cfg.max_steps < _FEWEST_GOOD_STEPS:
+        common.notice(f"{cfg.max_steps} steps are few for good vectors. For so short a text, try --preset laptop.")
+
+
+#####################################
+# Appendix: meeting the other ranks again after a restart
+#####################################
+
+
+def _where_to_meet() -> dict[str, Any]:
+    """DDP: ranks find each other through a key-value store, which torchrun keeps at MASTER_ADDR."""
+    if "RANK" in os.environ:
+        store, rank, world_size = next(dist.rendezvous("env://"))
+        # Under a new name on each start, or a restart would find the addresses of dead ranks.
+        store = dist.PrefixStore(common.attempt_name(store, rank, world_size), store)
+        return {"store": store, "rank": rank, "world_size": world_size, "timeout": common.NO_TIMEOUT}
+    common.check_launcher(ranks=1, launcher="torchrun")
+    return {"store": dist.FileStore(common.scratch_file(), 1), "rank": 0, "world_size": 1}  # plain `python`
+
+
+#####################################
+# Appendix: the vocabulary
+#####################################
+
+
+class _WhitespaceTokenizer(WordTokenizer):
+    """The user's own tokens, as they stand: new_york, C++, US, or Chinese that is already cut into words."""
+
+    def __init__(self, words: list[str]) -> None:
+        super().__init__(words)
+        self.fingerprint = common.digest("whitespace", words)
+
+    @staticmethod
+    def _split(text: str) -> list[str]:
+        return text.replace(END_OF_TEXT, f" {END_OF_TEXT} ").split()
+
+
+_WORD_TOKENIZERS = {"words": WordTokenizer, "whitespace": _WhitespaceTokenizer}
+
+
+def _load_tokenizer(cfg: Config, beside: Path | None) -> Tokenizer:
+    """The resumed run's; or the one `beside` the weights; or that of the token files; or the --tokenizer."""
+    name = cfg.tokenizer
+    if "tokenizer" not in cfg.given and not beside:
+        name = cfg.stored.get("tokenizer") or str(common.recorded_tokenizer(cfg) or name)
+    if name not in _WORD_TOKENIZERS:
+        return _load_subword_tokenizer(cfg, beside)
+
+    kind = _WORD_TOKENIZERS[name]
+    if beside:
+        return kind(json.loads((beside / "words.json").read_bytes()))
+    runs_own = common.run_tokenizer_file(cfg, "words.json")
+    if runs_own and cfg.vocab_size in (0, cfg.stored["vocab_size"]):
+        return kind(json.loads(runs_own))
+    return kind.from_corpus(cfg)
+
+
+def _load_subword_tokenizer(cfg: Config, beside: Path | None) -> common.Tokenizer:
+    asked = cfg.vocab_size
+    if cfg.tokenizer != "gpt2":  # Only GPT-2's can be cut down, and MiniMind's flags name a size all the same.
+        cfg.given -= {"vocab_size"}
+    tokenizer = common.load_tokenizer(cfg, beside, cfg.wrap_documents)
+    if asked not in (0, cfg.vocab_size):
+        common.notice(f"--vocab-size {asked} has no effect: the tokenizer has {cfg.vocab_size} tokens.")
+    return tokenizer
+
+
+def _count_words(kind: type[WordTokenizer], files: dict[Path, str], cfg: Config) -> Counter[str]:
+    """It counts once per machine: the ranks that come later find the counts in the cache."""
+    _refuse_token_files(files)
+    key = common.digest("counts", kind.__name__, common.text_fingerprint(files, cfg))
+    path = cfg.cache / "words" / f"{key}.json"
+    with common.cache_lock(path):
+        if not path.exists():
+            counts: Counter[str] = Counter()
+            for block in common.read_blocks(files, cfg, skipped=Counter()):
+                counts.update(kind._split(block))
+            del counts[END_OF_TEXT]
+            common.write_json(path, counts)
+    return Counter(json.loads(path.read_bytes()))
+
+
+def _refuse_token_files(files: Iterable[Path]) -> None:
+    for path in filter(common.is_token_file, files):
+        raise UserError(f"{path} holds token ids, not words. Give text, or train with the --tokenizer that made it.")
+
+
+def _load_split(cfg: Config, tokenizer: Tokenizer) -> tuple[common.Tokens, common.Tokens]:
+    if isinstance(tokenizer, WordTokenizer):
+        _refuse_token_files(cfg.splits.train | cfg.splits.val)
+        if cfg.init_from and cfg.launch == "start":
+            _say_what_is_unknown(tokenizer, cfg)
+    return common.load_split(cfg, tokenizer, 2 * cfg.window_size + 1)
+
+
+def _say_what_is_unknown(tokenizer: WordTokenizer, cfg: Config) -> None:
+    """Saved vectors have no rows for the words that only the new text has."""
+    counts = _count_words(type(tokenizer), cfg.splits.train, cfg)
+    unknown = Counter({word: count for word, count in counts.items() if word not in tokenizer.ids})
+    if unknown:
+        commonest = ", ".join(word for word, _ in unknown.most_common(5))
+        common.notice(
+            f"{unknown.total() / counts.total():.1%} of this text's words are outside the vocabulary of "
+            f"{cfg.init_from}, and are dropped (the commonest: {commonest}). To learn them, train anew on both texts."
+        )
+
+
+def _count_tokens(tokens: common.Tokens, vocab_size: int) -> Tensor:
+    """How often each id occurs; in a huge corpus, in an even sample of it."""
+    block_size = 2**16
+    most_blocks = 512
+    counts = torch.zeros(vocab_size + 1, dtype=torch.long)  # With words, the end of a document is one id more.
+    for block in common.held_out(math.ceil(len(tokens) / block_size), most_blocks):
+        ids = tokens.windows(block * block_size, block_size)
+        counts += torch.bincount(ids[ids != IGNORE], minlength=len(counts))
+    return counts[:vocab_size]
+
+
+#####################################
+# Appendix: for speed alone
+#####################################
+
+
+def _one_ahead(batches: Iterable[list[Batch]]) -> Iterator[list[Batch]]:
+    """A thread cuts the next batch while this one trains. Else a GPU would stand idle for most of each step."""
+    remaining = iter(batches)
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        current = next(remaining, None)
+        while current is not None:
+            following = thread.submit(next, remaining, None)
+            yield current
+            current = following.result()
 
 
 def _weighted_sum(table: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -251,11 +758,12 @@ def _weighted_sum_grad(rows: Tensor, ids: Tensor, weights: Tensor, vocab_size: i
 
     Sorted by id, that is a weighted sum too. Autograd would add the terms one by one, three times slower.
     """
-    order, counts = ids.flatten().argsort(stable=True), ids.flatten().bincount(minlength=vocab_size)
+    order = ids.flatten().argsort(stable=True)
+    counts = ids.flatten().bincount(minlength=vocab_size)
+    starts = counts.cumsum(0) - counts
     shares = weights.flatten().index_select(0, order)
-    return F.embedding_bag(
-        order // ids.shape[1], rows, counts.cumsum(0) - counts, per_sample_weights=shares, mode="sum"
-    )
+    which_row = order // ids.shape[1]
+    return F.embedding_bag(which_row, rows, starts, per_sample_weights=shares, mode="sum")
 
 
 class _Average(torch.autograd.Function):
@@ -263,12 +771,21 @@ class _Average(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        ctx.saved = ids, weights, len(table)
+        ctx.save_for_backward(ids, weights)
+        ctx.vocab_size = len(table)
         return _weighted_sum(table, ids, weights)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return _weighted_sum_grad(grads[0], *ctx.saved), None, None
+        ids, weights = ctx.saved_tensors
+        return _weighted_sum_grad(grads[0], ids, weights, ctx.vocab_size), None, None
+
+
+def _scores(x: Tensor, head: nn.Module, ids: Tensor) -> Tensor:
+    """head(x).gather(1, ids). If a reader makes the head more than a bare matrix, it is worked out just so."""
+    if type(head) is nn.Linear and head.bias is None:
+        return _Scores.apply(x, head.weight, ids)
+    return head(x).gather(1, ids.long())
 
 
 class _Scores(torch.autograd.Function):
@@ -277,187 +794,83 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, table: Tensor, ids: Tensor) -> Tensor:
         ctx.save_for_backward(x, table, ids)
-        size = 1024 if x.is_cpu else 2**16  # What is looked up should stay in the CPU's cache.
-        parts = zip(x.split(size), ids.split(size), strict=True)
-        return torch.cat([F.embedding(words, table).mul_(rows[:, None]).sum(2) for rows, words in parts])
+        rows_at_a_time = 1024 if x.is_cpu else 2**16  # What is looked up should stay in a CPU's cache.
+        scores = []
+        for rows, words in zip(x.split(rows_at_a_time), ids.split(rows_at_a_time), strict=True):
+            vectors = F.embedding(words, table)  # (rows, candidates, emb_dim)
+            scores.append(vectors.mul_(rows[:, None]).sum(2))
+        return torch.cat(scores)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, table, ids = ctx.saved_tensors
-        return _weighted_sum(table, ids, grads[0]), _weighted_sum_grad(x, ids, grads[0], len(table)), None
+        grad_x = _weighted_sum(table, ids, grads[0])
+        grad_table = _weighted_sum_grad(x, ids, grads[0], len(table))
+        return grad_x, grad_table, None
 
 
 #####################################
-# Distributed set-up
+# Appendix: the files of MiniMind's embedding trainer
 #####################################
 
 
-def ddp_setup() -> None:
-    """DDP: join the other ranks. torchrun tells each process who it is, in environment variables."""
-    # Two libraries move tensors: NCCL those on a GPU, and gloo the rest (on Windows, all of them).
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-    # Usually, init_process_group(backend) is all there is to it: it finds the other ranks through a key-value
-    # store at MASTER_ADDR. We open the store ourselves, so that a restart doesn't find dead ranks' addresses.
-    if "RANK" in os.environ:
-        store, rank, world_size = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(common.attempt_name(store, rank, world_size), store)
-    else:  # Plain `python` is a group of one, so the code below has no second case.
-        store, rank, world_size = dist.FileStore(common.scratch_file(), 1), 0, 1
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
-
-
-def sum_over_ranks(*values: float | Tensor) -> list[float]:
-    """DDP: add up each value over all ranks. Every rank must call this, and all get the result."""
-    totals = torch.tensor([float(value) for value in values], dtype=torch.float64)
-    dist.all_reduce(totals)
-    return totals.tolist()
-
-
-def load_checkpoint(run: common.Run) -> dict[str, Any]:
-    """DDP: check that the ranks agree. Then rank 0 sends its checkpoint, so machines need share no disk."""
-    views = [None] * dist.get_world_size()
-    dist.all_gather_object(views, run.must_agree)
-    common.check_ranks_agree(views)
-    message = [run.open()]
-    if dist.get_world_size() > 1:
-        dist.broadcast_object_list(message, src=0)
-    return message[0]
-
-
-def wrap_in_ddp(model: CBOWModel, example: Batch) -> Any:
-    """DDP: copy rank 0's weights to all, and average the gradients during every backward pass."""
-    if dist.get_world_size() == 1:
-        return model
-    ddp_model = DDP(model, gradient_as_bucket_view=True)
-    # DDP sends gradients in buckets, which it rearranges after its first pass. That changes the rounding,
-    # so get it over with now: a resumed run then matches an unbroken one bit for bit.
-    ddp_model(*(tensor[:1].to(model.counts.device) for tensor in example)).backward()
-    return ddp_model
-
-
-#####################################
-# Training
-#####################################
-
-
-@torch.profiler.record_function("forward")
-def calc_loss_batch(batch: Batch, model: nn.Module, cfg: Config, device: torch.device) -> Tensor:
-    with common.autocast(cfg, device):
-        return model(*(tensor.to(device) for tensor in batch))
-
-
-@torch.no_grad()
-def evaluate_model(model: CBOWModel, dataset: CBOWDataset, cfg: Config, limit: float = math.inf) -> dict[str, Any]:
-    """Score each centre once, or an evenly spaced `limit` of them, always with the same draws."""
-    spans, per_batch = common.held_out(len(dataset), limit / dataset.span), 2**14 // dataset.span
-    loss_sum, centres = 0.0, 0
-    for start in range(0, len(spans), per_batch):
-        for batch in dataset[my_share(spans[start : start + per_batch]), 0]:
-            loss_sum += calc_loss_batch(batch, model, cfg, model.counts.device).item()
-            centres += len(batch[0])
-    return common.scores(*sum_over_ranks(loss_sum, centres, 0))  # DDP: each rank has scored its share
+def _embeddings_path(cfg: Config, ending: str) -> Path:
+    return Path(cfg.out_dir, f"word2vec_embedding_dim{cfg.emb_dim}_vocab{cfg.vocab_size}_{ending}.pth")
 
 
 def save_embeddings(model: CBOWModel, cfg: Config, ending: str) -> Path:
     """As the state dict of an nn.Embedding, under the name that MiniMind's trainer gives it."""
-    path = Path(cfg.out_dir, f"word2vec_embedding_dim{cfg.emb_dim}_vocab{cfg.vocab_size}_{ending}.pth")
-    if dist.get_rank() == 0:
+    path = _embeddings_path(cfg, ending)
+    if _rank() == 0:
         common.save_tensors(path, {"weight": model.embedding.weight.detach().cpu()})
-    dist.barrier()  # DDP: a rank that left now would have rank 0 killed as it writes
+    if _world_size() > 1:
+        dist.barrier()  # DDP: a rank that left now would have rank 0 killed as it writes
     return path
 
 
-def train(model: CBOWModel, tokenizer: Tokenizer, cfg: Config, device: torch.device) -> None:
-    world_size = dist.get_world_size()
-    train_tokens, val_tokens = common.load_split(cfg, tokenizer, 2 * cfg.window_size + 1)
-    model.counts.copy_(counts := _count_tokens(train_tokens, cfg.vocab_size))
-    dataset, val_set = (CBOWDataset(tokens, counts, cfg, cfg.subsample) for tokens in (train_tokens, val_tokens))
-    steps_per_epoch = math.ceil(len(dataset) / dataset.spans_per_step)
-    run = common.Run(cfg, tokenizer, train_tokens.fingerprint, steps_per_epoch)
-    optimizer = common.adamw(cfg, model.parameters())
-    # In float16 the scaler keeps small gradients above 0. Otherwise it passes backward() and step() through.
-    scaler = torch.GradScaler(device.type, enabled=cfg.dtype == "float16")
-    if checkpoint := load_checkpoint(run):
-        model.load_state_dict(checkpoint.pop("model_state_dict"))
-        common.restore_optimizers([optimizer], scaler, checkpoint.pop("optimizer_state_dict"))
-    ddp_model = wrap_in_ddp(model, dataset[np.arange(1), 0][0])
+def _save_epoch(model: CBOWModel, cfg: Config, epoch: int) -> None:
+    save_embeddings(model, cfg, f"epoch{epoch}")
+    if _rank() == 0 and cfg.was_chosen("save_total_limit"):
+        for path in Path(cfg.out_dir).glob(_embeddings_path(cfg, "epoch*").name):
+            number = path.stem.rpartition("epoch")[2]
+            if number.isdecimal() and int(number) <= epoch - cfg.save_total_limit:
+                path.unlink()
 
-    def train_step(passes: list[Batch], centres: float, lr: float) -> float:
-        model.zero_grad()
-        loss_sum = torch.zeros((), device=device)
-        for i, batch in enumerate(passes):
-            # DDP: backward averages the gradients over the ranks. Until the last pass, no_sync just piles them up.
-            is_last = i == len(passes) - 1
-            with nullcontext() if is_last or world_size == 1 else ddp_model.no_sync():
-                loss = calc_loss_batch(batch, ddp_model, cfg, device)
-                # DDP divides by the number of ranks; we want the mean over the global batch's centres.
-                scaler.scale(loss * (world_size / centres)).backward()
-            loss_sum += loss.detach()
-        # DDP: all ranks get the whole batch's loss, so if it isn't finite, all stop together.
-        if not math.isfinite(mean_loss := sum_over_ranks(loss_sum)[0] / centres):
-            bad = [name for name, p in model.named_parameters() if p.grad is None or not p.grad.isfinite().all()]
-            raise UserError(
-                f"the loss is not finite at step {run.step}. Gradients that aren't: {', '.join(bad) or 'none'}. "
-                f"The embeddings are in {save_embeddings(model, cfg, 'ERROR')}. Run again with a lower --lr."
-            )
-        # DDP: all ranks now hold the same gradients, so each takes the same step on its own copy.
-        scaler.unscale_(optimizer)
-        if cfg.grad_clip:
-            nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip)
-        common.set_lr(optimizer, lr)
-        scaler.step(optimizer)
-        scaler.update()
-        return mean_loss
 
-    parameters = sum(p.numel() for p in model.parameters())
-    run.start(checkpoint, device, world_size, parameters, common.describe_data(cfg, train_tokens, val_tokens))
-    if cfg.max_steps < 300 and cfg.preset == "word2vec" and not {"max_steps", "epochs"} & cfg.given:
-        common.notice(f"{cfg.max_steps} steps are few for good vectors. For so short a text, try --preset laptop.")
-
-    for passes in run.steps(create_dataloader(dataset, cfg, run.step)):
-        # DDP: thinning leaves each rank its own number of centres, so add them up. And all stop if one is told to.
-        centres, stopping = sum_over_ranks(sum(len(windows) for windows, _ in passes), run.wants_to_stop)
-        lr = common.learning_rate(cfg, run.step)
-        loss = train_step(passes, max(centres, 1), lr)
-        run.tokens_seen += int(centres)
-
-        if run.due(cfg.log_interval):
-            run.log_train(loss, lr)
-        if run.due(cfg.eval_interval):
-            with run.paused():
-                run.log_eval(evaluate_model(model, val_set, cfg, cfg.eval_tokens))
-        if run.due(steps_per_epoch):
-            with run.paused():
-                save_embeddings(model, cfg, f"epoch{math.ceil(run.step / steps_per_epoch)}")
-        if run.due(cfg.save_interval) or stopping:
-            with run.paused():  # DDP: the copies are alike, so rank 0's is all that we save
-                run.save(model.state_dict(), common.optimizer_state([optimizer], scaler))
-        if stopping:
-            break
-
-    run.finish(evaluate_model(model, val_set, cfg, 16 * cfg.eval_tokens) if run.is_over else None, model)
-    if run.is_over and dist.get_rank() == 0:  # DDP: one rank is enough to draw the map
-        vectors = Vectors(model, tokenizer)
-        vectors.plot(run.folder / "embeddings.png")
-        for i in vectors.frequent(200)[::25]:
-            common.say(f"{vectors.names[i]:>12}: {', '.join(name for name, _ in vectors.nearest({i: 1}, 6))}")
+def _stop_diverged(model: CBOWModel, cfg: Config, step: int) -> NoReturn:
+    culprits = [name for name, p in model.named_parameters() if p.grad is None or not p.grad.isfinite().all()]
+    path = save_embeddings(model, cfg, "ERROR")
+    raise UserError(
+        f"the loss is not finite at step {step}. Gradients that aren't: {', '.join(culprits) or 'none'}. "
+        f"The embeddings are in {path}. Run again with a lower --lr, and without any --overwrite."
+    )
 
 
 #####################################
-# Using the vectors
+# Appendix: using the vectors
 #####################################
+
+_GRAMMAR_WORDS = 100  # So many of the commonest words say little on a map.
+_WORDS_ON_THE_MAP = 400
+_LABEL_SIZE = (0.06, 0.022)  # as shares of the map's width and height
+_ANALOGIES_AT_A_TIME = 256
 
 
 class Vectors:
-    """The embeddings by name. In a name, spaces, % and the bytes of a partial character are written %XX."""
+    """The embeddings by name. In a subword's name, spaces, % and the bytes of a partial character are written %XX."""
 
     def __init__(self, model: CBOWModel, tokenizer: Tokenizer) -> None:
-        self.raw, self.counts = model.embedding.weight.detach().cpu(), model.counts.cpu()
+        self.raw = model.embedding.weight.detach().cpu()
         self.unit = F.normalize(self.raw)  # so that a dot product is a cosine
+        self.counts = model.counts.cpu()
         self.ids: dict[str, int] = {}
         for i, piece in enumerate(tokenizer.pieces):
-            name = regex.sub(r"[\s%\p{C}]", self._escape, piece.decode(errors="surrogateescape"))
-            self.ids[f"{name}%#{i}" if name in self.ids or not name else name] = i  # Two ids may spell one text.
+            name = piece.decode(errors="surrogateescape")
+            if not isinstance(tokenizer, WordTokenizer):
+                name = regex.sub(r"[\s%\p{C}]", self._escape, name)
+            if name in self.ids or not name:  # Two ids may spell one text.
+                name = f"{name}%#{i}"
+            self.ids[name] = i
         self.names = list(self.ids)
 
     @staticmethod
@@ -465,22 +878,28 @@ class Vectors:
         return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogateescape"))
 
     def find(self, word: str) -> int | None:
-        """In a subword vocabulary, a whole word has a space before it."""
-        word = unicodedata.normalize("NFC", word).replace("’", "'")
-        spellings = (f"%20{word}", word, f"%20{word.lower()}", word.lower())
-        return next((self.ids[name] for name in spellings if name in self.ids), None)
+        """A word's id: as it is written, else in its plainest spelling, else in lower case."""
+        plain = unicodedata.normalize("NFC", word).replace("’", "'")
+        for spelling in (word, plain, plain.lower()):
+            for name in (f"%20{spelling}", spelling):  # In a subword vocabulary, a whole word has a space before it.
+                if name in self.ids:
+                    return self.ids[name]
+        return None
 
     def frequent(self, count: int) -> list[int]:
         """Common words, leaving out the very commonest: those are grammar."""
-        skip = min(100, int(self.counts.count_nonzero()) // 10)
-        return self.counts.argsort(descending=True, stable=True)[skip : skip + count].tolist()
+        skip = min(_GRAMMAR_WORDS, int(self.counts.count_nonzero()) // 10)
+        commonest_first = self.counts.argsort(descending=True, stable=True)
+        return commonest_first[skip : skip + count].tolist()
 
     def nearest(self, signs: dict[int, int], count: int) -> list[tuple[str, float]]:
         """The words closest to a sum of words, each added (1) or subtracted (-1)."""
-        query = torch.tensor([*signs.values()], dtype=torch.float32) @ self.unit[[*signs]]
+        factors = torch.tensor(list(signs.values()), dtype=torch.float32)
+        query = factors @ self.unit[list(signs)]
         cosines = self.unit @ F.normalize(query, dim=0)
-        best = [i for i in cosines.argsort(descending=True)[: count + len(signs)].tolist() if i not in signs]
-        return [(self.names[i], float(cosines[i])) for i in best[:count]]
+        closest = cosines.argsort(descending=True)[: count + len(signs)].tolist()
+        others = [i for i in closest if i not in signs]
+        return [(self.names[i], float(cosines[i])) for i in others[:count]]
 
     def print_neighbors(self, words: tuple[str, ...]) -> None:
         """The neighbours of each word, or of each sum such as king - man + woman."""
@@ -489,51 +908,62 @@ class Vectors:
             raise UserError("neighbors needs a word, as in: neighbors king - man + woman")
         lines = []
         for query in queries:
-            signs: Counter[int] = Counter()
-            terms = ["+", *query.split()]
-            for sign, word in zip(terms[::2], terms[1::2], strict=True):
-                if (i := self.find(word)) is None:
-                    raise UserError(f"'{word}' is not in the vocabulary. Try a commoner word, or lower --min-count.")
-                signs[i] += 1 if sign == "+" else -1
-            lines += [query, *(f"  {name:<20} {cosine:.3f}" for name, cosine in self.nearest(signs, 10))]
+            lines.append(query)
+            for name, cosine in self.nearest(self._signs(query), 10):
+                lines.append(f"  {name:<20} {cosine:.3f}")
         common.say("\n".join(lines))
 
+    def _signs(self, query: str) -> dict[int, int]:
+        signs: Counter[int] = Counter()
+        terms = ["+", *query.split()]
+        for sign, word in zip(terms[::2], terms[1::2], strict=True):
+            i = self.find(word)
+            if i is None:
+                raise UserError(f"'{word}' is not in the vocabulary. Try a commoner word, or lower --min-count.")
+            signs[i] += 1 if sign == "+" else -1
+        return signs
+
     def score(self, path: Path, cfg: Config) -> dict[str, Any] | None:
-        """Score a file of analogies or of word similarities; None if it is neither. Unknown words are skipped."""
-        if common.is_token_file(path) or path.stat().st_size > 2**24:
+        """Score a file of analogies or of word similarities; None if it is text. Unknown words are skipped."""
+        table = _read_table(path, cfg)
+        if not table:
             return None
-        text = "".join(common.read_text(path, str(path), cfg.encoding))
-        lines = [regex.split(r"[\s,]+", line.strip()) for line in text.splitlines() if regex.match(r"\s*[^#:\s]", line)]
-        pairs = [line for line in lines if len(line) >= 3 and regex.fullmatch(r"-?\d+(\.\d*)?", line[2])]
-        if pairs and len(pairs) >= len(lines) - 1:  # One line may be a header.
-            return self._score_similarities(pairs)
-        return self._score_analogies(lines) if lines and all(len(line) == 4 for line in lines) else None
+        if table.has_scores:
+            return self._score_similarities(table.similarities())
+        return self._score_analogies(table.analogies())
 
-    def _score_analogies(self, lines: list[list[str]]) -> dict[str, Any]:
+    def _score_analogies(self, questions: list[list[str]]) -> dict[str, Any]:
         """a is to b as c is to d. The answer is right if, of all other words, d is nearest to b - a + c."""
-        known = [ids for line in lines if None not in (ids := [self.find(word) for word in line])]
+        found = [[self.find(word) for word in question] for question in questions]
+        known = torch.tensor([ids for ids in found if None not in ids], dtype=torch.long).view(-1, 4)
         right = 0
-        for ids in torch.tensor(known, dtype=torch.long).view(-1, 4).split(256):
+        for ids in known.split(_ANALOGIES_AT_A_TIME):
             a, b, c, _ = self.unit[ids].unbind(1)
-            cosines = ((b - a + c) @ self.unit.T).scatter_(1, ids[:, :3], -math.inf)
+            cosines = (b - a + c) @ self.unit.T  # (questions, vocabulary)
+            cosines.scatter_(1, ids[:, :3], -math.inf)
             right += int((cosines.argmax(1) == ids[:, 3]).sum())
-        accuracy = right / len(known) if known else None
-        return {"accuracy": accuracy, "scored": len(known), "skipped": len(lines) - len(known)}
+        accuracy = right / len(known) if len(known) else None
+        return {"accuracy": accuracy, "scored": len(known), "skipped": len(questions) - len(known)}
 
-    def _score_similarities(self, lines: list[list[str]]) -> dict[str, Any]:
+    def _score_similarities(self, pairs: list[tuple[str, str, float]]) -> dict[str, Any]:
         """Two words, and how alike people find them. Spearman's correlation compares their order with ours."""
-        found = [(self.find(a), self.find(b), float(value)) for a, b, value, *_ in lines]
-        both = np.array([(float(self.unit[a] @ self.unit[b]), value) for a, b, value in found if None not in (a, b)])
-        ranks = [np.sort(x).searchsorted(x, "left") + np.sort(x).searchsorted(x, "right") for x in both.T]
-        spearman = float(torch.tensor(np.array(ranks, float)).corrcoef()[0, 1]) if len(both) > 1 else None
-        return {"spearman": spearman, "scored": len(both), "skipped": len(lines) - len(both)}
+        ours = []
+        theirs = []
+        for first, second, similarity in pairs:
+            a = self.find(first)
+            b = self.find(second)
+            if a is not None and b is not None:
+                ours.append(float(self.unit[a] @ self.unit[b]))
+                theirs.append(similarity)
+        return {"spearman": _spearman(ours, theirs), "scored": len(ours), "skipped": len(pairs) - len(ours)}
 
     def export(self, path: Path) -> None:
         """word2vec's format: the two sizes, and then a line for each word."""
+        is_binary = path.suffix.lower() == ".bin"
         with common.atomic(path) as file:
             file.write(f"{len(self.raw)} {self.raw.shape[1]}\n".encode())
             for name, vector in zip(self.names, self.raw.numpy(), strict=True):
-                numbers = vector.tobytes() if path.suffix.lower() == ".bin" else " ".join(map(str, vector)).encode()
+                numbers = vector.tobytes() if is_binary else " ".join(map(str, vector)).encode()
                 file.write(name.encode() + b" " + numbers + b"\n")
         common.say(str(path))
 
@@ -542,19 +972,21 @@ class Vectors:
         from matplotlib import font_manager
         from matplotlib.figure import Figure
 
-        ids = self.frequent(400)
+        ids = self.frequent(_WORDS_ON_THE_MAP)
         centred = self.unit[ids] - self.unit[ids].mean(0)
-        points = F.pad(centred @ torch.linalg.svd(centred, full_matrices=False).Vh[:2].T, (0, 1))[:, :2]
-        installed = font_manager.get_font_names()
-        fonts = ["DejaVu Sans", *(name for name in installed if regex.search("CJK|Hei|PingFang", name))]
+        components = torch.linalg.svd(centred, full_matrices=False).Vh[:2]
+        points = torch.zeros(len(ids), 2)
+        points[:, : len(components)] = centred @ components.T
+        shown = _clear_of_each_other(points)
+
+        for_chinese = [name for name in font_manager.get_font_names() if regex.search("CJK|Hei|PingFang", name)]
+        fonts = ["DejaVu Sans", *for_chinese]
         figure = Figure(figsize=(11, 8), layout="constrained")
         axes = figure.subplots()
-        label_size, shown = (points.amax(0) - points.amin(0)) * torch.tensor([0.06, 0.022]), list[int]()
-        for i, (x, y) in enumerate(points.tolist()):
-            if not ((points[shown] - points[i]).abs() < label_size).all(1).any():
-                shown.append(i)
-                label = self.names[ids[i]].removeprefix("%20")
-                axes.text(x, y, f" {label}", size=9, va="center", family=fonts, parse_math=False)
+        for i in shown:
+            x, y = points[i].tolist()
+            label = self.names[ids[i]].removeprefix("%20")
+            axes.text(x, y, f" {label}", size=9, va="center", family=fonts, parse_math=False)
         axes.scatter(points[shown, 0], points[shown, 1], s=6)
         axes.set(title="Common words, on the first two principal components of their vectors", xticks=[], yticks=[])
         with warnings.catch_warnings(record=True) as caught, common.atomic(path) as file:
@@ -563,78 +995,197 @@ class Vectors:
             common.notice(f"no installed font has all the characters in {path}. For Chinese, add Noto Sans CJK.")
 
 
+def _clear_of_each_other(points: Tensor) -> list[int]:
+    label_size = (points.amax(0) - points.amin(0)) * torch.tensor(_LABEL_SIZE)
+    shown: list[int] = []
+    for i, point in enumerate(points):
+        covers = ((points[shown] - point).abs() < label_size).all(1)
+        if not covers.any():
+            shown.append(i)
+    return shown
+
+
+def _spearman(ours: list[float], theirs: list[float]) -> float | None:
+    """The correlation of two orders. None if one has no order at all."""
+    ranks = []
+    for values in (ours, theirs):
+        if len(set(values)) < 2:
+            return None
+        in_order = np.sort(values)
+        ranks.append(in_order.searchsorted(values, "left") + in_order.searchsorted(values, "right"))  # Ties share one.
+    return float(np.corrcoef(ranks)[0, 1])
+
+
+def _show_vectors(vectors: Vectors, folder: Path) -> None:
+    """A map, and the neighbours of a few common words."""
+    vectors.plot(folder / "embeddings.png")
+    for i in vectors.frequent(200)[::25]:
+        neighbours = [name for name, _ in vectors.nearest({i: 1}, 6)]
+        common.say(f"{vectors.names[i]:>12}: {', '.join(neighbours)}")
+
+
 def _evaluate_files(model: CBOWModel, tokenizer: Tokenizer, cfg: Config) -> dict[str, Any]:
     """Scores by name for analogy and similarity files, and the loss on the rest of --data."""
-    vectors = Vectors(model, tokenizer)
-    results = {name: vectors.score(path, cfg) for path, name in cfg.files.items()} if cfg.data else {}
-    scored = {name: result for name, result in results.items() if result}
-    if scored and len(scored) == len(results):
-        return scored
-    cfg.files = {path: name for path, name in cfg.files.items() if name not in scored} if cfg.data else {}
-    dataset = CBOWDataset(common.load_eval_tokens(cfg, tokenizer), model.counts.cpu(), cfg, subsample=0)
-    return evaluate_model(model, dataset, cfg) | scored
+    with common.roll_call(_from_all_ranks, "reading the data"):
+        vectors = Vectors(model, tokenizer)
+        results = {}
+        texts = {}
+        for path, name in _files_to_score(cfg).items():
+            result = vectors.score(path, cfg)
+            if result:
+                results[name] = result
+            else:
+                texts[path] = name
+        if not texts:
+            return results
+        if isinstance(tokenizer, WordTokenizer):
+            _refuse_token_files(texts)
+        cfg.files = texts
+        tokens = common.load_eval_tokens(cfg, tokenizer)
+    dataset = CBOWDataset(tokens, model.counts.cpu(), cfg, subsample=0)
+    return evaluate_model(model, dataset, cfg) | results
+
+
+def _files_to_score(cfg: Config) -> dict[Path, str]:
+    if not cfg.data and not cfg.val_data:
+        raise UserError("eval scores a text, analogies or similarities, and none were named. Give --data.")
+    return cfg.files if cfg.data else common.find_files(cfg, cfg.val_data)
 
 
 #####################################
-# The command line
+# Appendix: analogy and similarity files, as they are distributed
 #####################################
 
-
-def build_model(cfg: Config) -> tuple[CBOWModel, Tokenizer]:
-    """A new model, or that of a run."""
-    tokenizer: Tokenizer
-    source, beside = common.weights_source(cfg), None
-    if source:
-        about, beside = common.run_settings(Path(source), cfg.SCRIPT), Path(source, "tokenizer")
-        shape = ("emb_dim", "window_size", "weigh_by_distance", "loss", "wrap_documents", "vocab_size", "tokenizer")
-        cfg.adopt(source, **{name: about[name] for name in shape})
-        if cfg.command == "eval":  # The loss depends on how many negatives there are, and which.
-            cfg.adopt(source, **{name: about[name] for name in ("negatives", "seed") if name not in cfg.given})
-    if cfg.tokenizer != "words":
-        asked, cfg.given = cfg.vocab_size, cfg.given - ({"vocab_size"} if cfg.tokenizer != "gpt2" else set())
-        tokenizer = common.load_tokenizer(cfg, beside, cfg.wrap_documents)
-        if asked not in (0, cfg.vocab_size):
-            common.notice(f"--vocab-size {asked} has no effect: the tokenizer has {cfg.vocab_size} tokens.")
-    elif beside:
-        tokenizer = WordTokenizer(json.loads((beside / "words.json").read_bytes()))
-    else:
-        tokenizer = WordTokenizer.from_corpus(cfg)
-    cfg.vocab_size = len(tokenizer.pieces)
-    if cfg.accumulation_steps and not cfg.global_batch_size:  # DDP: every rank makes that many passes
-        size = cfg.batch_size * cfg.accumulation_steps * dist.get_world_size()
-        common.fix_global_batch(cfg, size, "batch_size", "accumulation_steps")
-    if cfg.command == "train":
-        common.check_memory(cfg, 2 * cfg.vocab_size * cfg.emb_dim, cfg.emb_dim / 8, dist.get_world_size())
-
-    torch.manual_seed(cfg.seed)
-    model = CBOWModel(cfg)
-    if source:
-        common.load_weights(model, common.run_weights(Path(source)), source)
-    return model, tokenizer
+_LARGEST_TABLE = 2**24  # bytes
+_DELIMITERS = "\t;,| "
+_SCORE_HEADINGS = regex.compile("sim|score|mean|rating|human|relat", regex.I)
+_Row = tuple[int, list[str]]  # a line's number, and its cells
 
 
-def main() -> None:
-    with common.plain_errors():
-        ddp_setup()  # First of all: once ranks are connected, one that fails leaves no other waiting.
-        cfg = Config.parse(__doc__)
-        if cfg.compile:
-            common.notice("--compile has no effect: a step is a few lookups, in batches that vary in size.")
-        cfg.compile = False
-        cfg.device = cfg.device or ("cuda" if torch.cuda.is_available() else "cpu")  # MPS only when asked for
-        # DDP: RANK numbers all processes, and LOCAL_RANK those on this machine. The latter picks the GPU.
-        device = common.pick_device(cfg, int(os.getenv("LOCAL_RANK", "0")), int(os.getenv("LOCAL_WORLD_SIZE", "1")))
-        model, tokenizer = build_model(cfg)
-        model.to(device)
-        if cfg.command == "train":
-            train(model, tokenizer, cfg, device)
-        elif cfg.command == "eval":
-            common.say(json.dumps(_evaluate_files(model, tokenizer, cfg)))
-        elif cfg.command == "neighbors":
-            Vectors(model, tokenizer).print_neighbors(cfg.words)
-        elif dist.get_rank() == 0:  # DDP: the copies are alike, so one rank exports
-            Vectors(model, tokenizer).export(common.export_target(cfg.to, cfg))
-        dist.barrier()  # DDP: wait for rank 0 to finish writing
-        dist.destroy_process_group()
+def _number(cell: str) -> float | None:
+    """With a decimal point, or a decimal comma."""
+    if not regex.fullmatch(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?", cell):
+        return None
+    return float(cell.replace(",", "."))
+
+
+def _is_word(cell: str) -> bool:
+    return len(cell.split()) == 1 and _number(cell) is None
+
+
+def _mostly(answers: Iterable[bool]) -> bool:
+    counts = Counter(answers)
+    return counts[True] > counts[False]
+
+
+def _is_scored_pair(cells: list[str]) -> bool:
+    has_a_number = any(_number(cell) is not None for cell in cells)
+    return has_a_number and sum(map(_is_word, cells)) >= 2
+
+
+class _Table:
+    """A file's lines, cut at one delimiter. Its entries are the rows of the usual kind and width."""
+
+    def __init__(self, name: str, lines: list[str], delimiter: str) -> None:
+        self.name = name
+        self.rows: list[_Row] = []
+        for number, line in enumerate(lines, start=1):
+            cells = self._cut(line, delimiter)
+            if cells and not cells[0].startswith(("#", ":")):  # a comment, or the title of a section
+                self.rows.append((number, cells))
+
+        pairs = [cells for _, cells in self.rows if _is_scored_pair(cells)]
+        lists = [cells for _, cells in self.rows if len(cells) > 1 and all(map(_is_word, cells))]
+        self.has_scores = len(pairs) >= len(lists)
+        candidates = pairs if self.has_scores else lists
+        widths = Counter(map(len, candidates))
+        self.width = max(widths, key=lambda width: widths[width], default=0)
+        self.entries = [cells for cells in candidates if len(cells) == self.width]
+        if delimiter == " " and not self.has_scores and self.width != 4:  # Any short lines of prose look so.
+            self.entries = []
+
+    @staticmethod
+    def _cut(line: str, delimiter: str) -> list[str]:
+        if delimiter == " ":
+            line = " ".join(line.split())
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        cells = [cell.strip() for cell in cells]
+        while cells and not cells[-1]:  # Spreadsheets fill short rows up.
+            cells.pop()
+        return cells
+
+    def _header_and_body(self) -> tuple[list[str], list[_Row]]:
+        """What comes before the first entry is a title, and last of all perhaps the columns' names."""
+        rows = [cells for _, cells in self.rows]
+        first = rows.index(self.entries[0])
+        if self.has_scores:
+            first = next(i for i, cells in enumerate(rows) if _is_scored_pair(cells) and not self._is_title(i))
+        header = rows[first - 1] if first else []
+        body = [(number, cells) for number, cells in self.rows[first:] if cells != header]
+        return header, body
+
+    def _is_title(self, i: int) -> bool:
+        """Such as "Similarities of 2014", which has words and a number too."""
+        return len(self.rows[i][1]) != self.width
+
+    def _refuse(self, row: _Row, wanted: str) -> NoReturn:
+        number, cells = row
+        raise UserError(f"{self.name}, line {number}: expected {wanted}, and found {cells}. Correct the line.")
+
+    def analogies(self) -> list[list[str]]:
+        _, body = self._header_and_body()
+        for row in body:
+            if len(row[1]) != 4:
+                self._refuse(row, "the four words of an analogy, or two words and a number")
+        return [cells for _, cells in body]
+
+    def similarities(self) -> list[tuple[str, str, float]]:
+        header, body = self._header_and_body()
+        first, second, third = self._choose_columns(header)
+        if self.width > 3:
+            common.notice(f"{self.name}: words from columns {first + 1} and {second + 1}, scores from {third + 1}.")
+        pairs = []
+        for number, cells in body:
+            is_whole = max(first, second, third) < len(cells) and cells[first] and cells[second]
+            similarity = _number(cells[third]) if is_whole else None
+            if similarity is None:
+                self._refuse((number, cells), f"two words, and a number in column {third + 1}")
+            if 3 <= len(header) < len(cells):  # as when a decimal comma is taken for a delimiter
+                self._refuse((number, cells), f"the {len(header)} cells of the header")
+            pairs.append((cells[first], cells[second], similarity))
+        return pairs
+
+    def _choose_columns(self, header: list[str]) -> tuple[int, int, int]:
+        """Those of the two words, and that of the score."""
+        columns = list(zip(*self.entries, strict=True))
+        of_words = [i for i, column in enumerate(columns) if _mostly(map(_is_word, column))]
+        of_numbers = [i for i, column in enumerate(columns) if _mostly(_number(cell) is not None for cell in column)]
+        if len(of_words) < 2 or not of_numbers:
+            raise UserError(f"{self.name} is a table, but not of two words and a score. Keep only those columns.")
+        # A part of speech or a relation has few values, and the words have many.
+        most_varied = sorted(of_words, key=lambda i: len(set(columns[i])), reverse=True)
+        first, second = sorted(most_varied[:2])
+        named = [i for i in of_numbers if len(header) == self.width and _SCORE_HEADINGS.search(header[i])]
+        following = [i for i in of_numbers if i > second]
+        return first, second, (named or following or of_numbers)[0]
+
+
+def _read_table(path: Path, cfg: Config) -> _Table | None:
+    """None for a file of text or tokens."""
+    holds_records = regex.search(r"\.(parquet|json|jsonl|ndjson)(\.\w+)?$", path.name.lower())
+    if holds_records or common.is_token_file(path) or path.stat().st_size > _LARGEST_TABLE:
+        return None
+    lines = "".join(common.read_text(path, str(path), cfg.encoding)).split("\n")
+    if max(map(len, lines)) > csv.field_size_limit():
+        return None
+    tables = [_Table(str(path), lines, delimiter) for delimiter in _DELIMITERS]
+    table = max(tables, key=lambda table: len(table.entries))
+    if not table.entries or len(table.entries) < len(table.rows) / 2:
+        return None
+    header, _ = table._header_and_body()
+    if cfg.text_key.casefold() in map(str.casefold, header):  # documents, in a column of a table
+        return None
+    return table
 
 
 if __name__ == "__main__":
