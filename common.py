@@ -58,6 +58,7 @@ import tempfile
 import threading
 import time
 import typing
+import warnings
 import weakref
 import zipfile
 from collections import Counter
@@ -2062,6 +2063,42 @@ class Memory:
         return ", ".join(f"{name} {size / 1e9:,.1f}" for name, size in vars(self).items())
 
 
+def sharded_memory(
+    cfg: Settings,
+    blocks: Sequence[float],
+    rest: float,
+    shards: int,
+    stage: int,
+    passes: int,
+    activations: float,
+    logits: float,
+) -> Memory:
+    """The fuller of two moments under FSDP: as backward begins, and as it ends. `stage` is ZeRO's, or 0 for no FSDP.
+
+    `blocks` has the parameters of each of this rank's blocks, and `rest` the others', before they are sharded.
+    """
+    size = number_bytes(cfg)
+    count = sum(blocks) + rest
+    stored = Memory.of_parameters(count / shards)
+    copies = 0.0  # of weights: gathered, or cast to half precision
+    if stage == 3:
+        copies = size * (rest + 2 * max(blocks))  # The next block is gathered while this one runs.
+    elif stage or size < 4:
+        copies = size * count
+
+    piled_up = stored.gradients if passes > 1 else 0  # by the passes before
+    in_transit = size * rest  # The embedding's comes last, and whole.
+    if stage == 1 and passes > 1:
+        piled_up = 4 * count
+    if stage:
+        in_transit += 4 * max(rest, *blocks)  # the float32 buffer that is scattered
+    begins = Memory(stored.weights + copies, piled_up, stored.optimizer, activations, logits)
+    ends = Memory(stored.weights, max(piled_up, stored.gradients) + in_transit, stored.optimizer)
+    if stage in (1, 2) and passes > 1:
+        ends.weights += copies
+    return max(begins, ends, key=lambda memory: memory.total)
+
+
 def number_bytes(cfg: Settings) -> int:
     """Of one activation."""
     return _BYTES_OF[cfg.dtype or "float32"]
@@ -2134,12 +2171,13 @@ def _peak_memory(device: torch.device) -> int:
 
 
 def adamw(cfg: Settings, parameters: Iterable[nn.Parameter]) -> torch.optim.AdamW:
-    """Fused AdamW in two groups: matrices, which decay, and norms and biases, which don't."""
-    parameters = list(parameters)
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": cfg.weight_decay},
-        {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
-    ]
+    """Fused AdamW. Matrices decay, and norms and biases don't. A group holds only tensors that are split alike."""
+    matrices_first = sorted(parameters, key=lambda p: p.ndim < 2)
+    alike: dict[tuple[float, bool, Any], list[nn.Parameter]] = {}
+    for p in matrices_first:
+        decay = cfg.weight_decay if p.ndim >= 2 else 0.0
+        alike.setdefault((decay, p.ndim >= 2, getattr(p, "device_mesh", None)), []).append(p)
+    groups: list[dict[str, Any]] = [{"params": group, "weight_decay": key[0]} for key, group in alike.items()]
     betas = (cfg.adam_beta1, cfg.adam_beta2)
     return torch.optim.AdamW(groups, cfg.lr, betas, cfg.adam_epsilon, fused=True)
 
@@ -2712,7 +2750,7 @@ def _without_what_is_not_text(files: list[Path]) -> tuple[list[Path], dict[str, 
     """Leave out a dataset's card and licence, and text whose tokens are there too. Returns what is left out, by why."""
     about = {path for path in files if _is_about_a_dataset(path)}
     if all(_suffix(path) in _PROSE for path in files if path not in about):  # Among notes, a README is one more.
-        about = set()
+        about = {path for path in about if _suffix(path) not in _PROSE}
     text = [path for path in files if path not in about and not is_token_file(path)]
     token_files = [path for path in files if is_token_file(path)]
     records = [_record_of(path) / "sources.json" for path in token_files]
@@ -2737,8 +2775,8 @@ def _refuse_leftovers(folder: Path, kept: list[Path], others: list[Path], cfg: S
     """If most of what looks like data can't be read, the rest is hardly what the user meant."""
     if any(map(is_token_file, kept)):
         return
-    stems = {path.name.split(".")[0] for path in kept}  # book.pdf may have been saved as book.txt
-    unread = [path for path in others if _suffix(path) in _UNREADABLE.split() and path.name.split(".")[0] not in stems]
+    stems = {path.stem for path in kept}  # book.pdf may have been saved as book.txt
+    unread = [path for path in others if _suffix(path) in _UNREADABLE.split() and path.stem not in stems]
     if all(map(_is_about_a_dataset, kept)):
         unread = unread or others
     elif sum(path.stat().st_size for path in unread) <= sum(path.stat().st_size for path in kept):
@@ -2912,7 +2950,8 @@ def read_text(path: Path, name: str, encoding: str = "", bar: Any = None) -> Ite
     for kind, magic in _NOT_TEXT.items():
         may_hold_html = kind == "a web page" and _suffix(path) in _PROSE
         if re.match(magic, head) and not may_hold_html:
-            raise UserError(f"{name} is {kind}, not text. Save its text as .txt or .jsonl.")
+            remedy = "Fetch its content: git lfs pull." if "LFS" in kind else "Save its text as .txt or .jsonl."
+            raise UserError(f"{name} is {kind}, not text. {remedy}")
     encoding = _choose_encoding(path, name, head, encoding)
     remedy = "Name its encoding, e.g. --encoding gb18030, --encoding cp1252 or --encoding latin-1."
     if head.startswith(tuple(_BOMS)):
@@ -2979,7 +3018,7 @@ def _between_books(text: str, after_a_book: bool, before_a_book: bool, skipped: 
             kept = ""
     if after_a_book:
         last_line = r"hear about new eBooks\.(\s*\*{3} ?END: FULL LICENSE ?\*{3})?"
-        last_mention = r"(?s:.*)(Gutenberg|eBooks).*"
+        last_mention = r"(?s:.*)(Project Gutenberg|gutenberg\.org).*"
         licence = re.search(last_line, kept[:_LONGEST_LICENCE]) or re.match(last_mention, kept[:_LONGEST_LICENCE])
         if licence:
             kept = kept[licence.end() :].lstrip()
@@ -3141,8 +3180,9 @@ def _parquet_records(path: Path, name: str, key: str, bar: Any) -> Iterator[tupl
 
 def _no_text_under(key: str, keys: list[str], keys_of_text: list[str]) -> str:
     cause = f"no string under '{key}' (keys found: {_listed(keys, 20) or 'none'})."
-    is_chat = {"messages", "conversations", "conversation", "role"} & {*keys}
-    if is_chat or {"instruction", "output"} <= {*keys} or {"prompt", "completion"} <= {*keys}:
+    is_chat = {"messages", "conversations", "conversation", "dialog", "turns", "role"} & {*keys}
+    is_a_task = {"instruction", "prompt"} & {*keys} and {"output", "response", "completion"} & {*keys}
+    if is_chat or is_a_task:
         return f"{cause} These are chat or instruction records, and we train on plain text: join each into a '{key}'."
     if keys_of_text:
         return f"{cause} Pick one that holds text with --text-key: {_listed(keys_of_text)}."
@@ -3237,7 +3277,9 @@ def _was_read_otherwise(path: Path, name: str, cfg: Settings) -> bool:
     """Version 1 took a table for plain text, and chose the encoding by the first 64 KiB."""
     if _suffix(path) in _TABLES:
         return True
-    return bool(cfg.encoding) and _head(path, name).isascii() and _is_utf_8(path, name)
+    if not (cfg.encoding and _head(path, name).isascii() and _is_utf_8(path, name)):
+        return False
+    return any(chunk.encode(cfg.encoding, "replace") != chunk.encode() for chunk in read_text(path, name, cfg.encoding))
 
 
 #####################################
@@ -4305,6 +4347,14 @@ def folder_of_shards(saved: dict[str, Any], gather: _Gather) -> Path:
     return folder
 
 
+@contextmanager
+def no_warning_of_one_process() -> Iterator[None]:
+    """PyTorch's loader of shards warns if it has no process group."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        yield
+
+
 def load_latest_shards(path: Path, load: Callable[[dict[str, Any]], None], gather: _Gather) -> bool:
     """If `path` is a sharded checkpoint or an unfinished run, call `load` with that checkpoint, and return True."""
     while True:
@@ -4314,7 +4364,7 @@ def load_latest_shards(path: Path, load: Callable[[dict[str, Any]], None], gathe
         try:
             load(saved)
             return True
-        except BaseException:  # PyTorch's CheckpointException is no Exception.
+        except UserError:
             if gather(Path(saved["folder"]).with_suffix(".pt").exists())[0]:
                 raise  # Otherwise the run has gone on and removed it, so there is a newer one.
 
@@ -4354,7 +4404,7 @@ class PretrainingSettings(SamplingSettings, Settings):
         "save_steps": "save_interval",
     }
     # These pick PaddleNLP's kernels, loaders and logs. One that a script has as a setting is honoured there.
-    NO_EFFECT = (
+    NO_EFFECT: ClassVar[tuple[str, ...]] = (
         *("use_flash_attention", "use_fused_rms_norm", "use_fused_rope", "use_fast_layer_norm", "fp16_opt_level"),
         *("fuse_attention_qkv", "fuse_attention_ffn", "enable_linear_fused_grad_add", "amp_master_grad"),
         *("recompute_granularity", "recompute_use_reentrant", "pp_recompute_interval"),
@@ -4439,8 +4489,9 @@ class PretrainingSettings(SamplingSettings, Settings):
                     raise UserError(f"{key} asks for a feature that this script lacks. Turn it off. {cls.LACKING[key]}")
             elif key in cls.TRANSLATIONS:
                 translated |= cls._translate(key, words)
-            elif key == "model_type":  # The model's own config.json decides.
+            elif key == "model_type":
                 cls.check_model_type(str(value), "the config")
+                translated["family"] = str(value)
             elif key == "sharding" and len(words) > 1:
                 raise UserError(
                     f"sharding asks for {' '.join(words[1:])}, which this script lacks. Give the stage alone."
