@@ -1,33 +1,35 @@
-"""Pretrain a Llama that need not fit one device: sharded (FSDP), tensor (TP) and pipeline (PP) parallel.
+"""Pretrain a Llama that need not fit one device: sharded (FSDP), tensor (TP), context (CP) and pipeline (PP) parallel.
 
     torchrun --nproc_per_node 4 llama_fsdp.py --sharding stage3
     torchrun --nproc_per_node 8 llama_fsdp.py --tensor_parallel_degree 2 --pipeline_parallel_degree 2
+    torchrun --nproc_per_node 4 llama_fsdp.py --context_parallel_degree 4 --seq-len 4096
     torchrun --nproc_per_node 4 llama_fsdp.py paddlenlp.json --learning_rate 1e-4
     python llama_fsdp.py prepare --data books/ --to tokens/books
     python llama_fsdp.py sample --prompt "Every effort moves you"
+    python llama_fsdp.py export --to my-llama
 
-The outline is that of gpt_ddp.py. The model knows nothing of parallelism, which is applied to it from
-outside, in the lines marked FSDP, TP and PP. The ranks are arranged in a grid, the mesh. With eight:
+The outline is that of gpt_ddp.py. The model knows nothing of parallelism. Each kind is applied to it from
+outside, in a section that you can take or skip, and in lines marked FSDP, TP, CP or PP.
+A first reading can stop at the appendix.
+
+The ranks are arranged in a grid, the mesh. With the second command's eight:
 
                         PP stage 0: first layers     PP stage 1: last layers
     FSDP shard 0        ranks 0 and 1 (TP halves)    ranks 4 and 5       <- these four see the same windows
     FSDP shard 1        ranks 2 and 3                ranks 6 and 7       <- and these four see others
 """
 
-import glob
 import json
 import logging
 import math
 import os
-import re
-import shlex
-import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -43,28 +45,30 @@ from torch.utils.checkpoint import checkpoint as recompute
 from torch.utils.data import DataLoader
 
 import common
-from common import UserError, setting
+from common import BlendedDataset, UserError, create_datasets, prepare, setting
+from common import find_sources as find_sources  # These three are for programs that import them from here.
+from common import split_ends as split_ends
+from common import split_tokens as split_tokens
 
 #####################################
 # Settings
 #####################################
 
 
-# fmt: off
-_PRESETS: dict[str, dict[str, Any]] = {
-    "llama-small": dict(split="949,50,1", n_kv_heads=4, batch_size=16, max_steps=2000, warmup_ratio=0.02),
-    "finetune":    dict(split="949,50,1", seq_len=256, global_batch_size=8, batch_size=2, max_steps=100, lr=1e-4,
-                        warmup_ratio=0.05, log_interval=10, eval_interval=50),
-    "laptop":      dict(split="949,50,1", vocab_size=2048, emb_dim=64, n_heads=4, n_layers=2, seq_len=64,
-                        max_steps=800, lr=8e-3, min_lr=0.0, warmup_ratio=0.03, lr_schedule="trapezoid",
-                        eval_interval=200),
-}
-# fmt: on
-# PaddleNLP's keys for kinds of parallelism that we don't have, with the values that mean "off".
-_LACKING = {
-    **dict.fromkeys(("sep_parallel_degree", "context_parallel_degree"), ("1", "0", "-1")),
-    **dict.fromkeys(("expert_parallel_degree", "virtual_pp_degree"), ("1", "0", "-1")),
-    "use_expert_parallel": ("false", "0"),
+class _Family(NamedTuple):
+    """How a family of models differs from Llama."""
+
+    architecture: str
+    qkv_bias: bool = False
+    qk_norm: bool = False  # an RMSNorm on each head's queries and keys
+    may_slide: bool = False  # Attention may see only the last --sliding-window tokens.
+
+
+_FAMILIES = {
+    "llama": _Family("LlamaForCausalLM"),
+    "mistral": _Family("MistralForCausalLM", may_slide=True),
+    "qwen2": _Family("Qwen2ForCausalLM", may_slide=True, qkv_bias=True),  # and Qwen2.5
+    "qwen3": _Family("Qwen3ForCausalLM", may_slide=True, qk_norm=True),
 }
 
 
@@ -72,9 +76,7 @@ _LACKING = {
 class _ModelSettings:
     """the model"""
 
-    model_name_or_path: str = setting("", "a preset, or a Hugging Face config.json, folder or Hub name")
-    continue_training: bool = setting(False, "load that model's weights too")
-    seq_len: int = setting(1024, "tokens in a training window", fixed=True)
+    family: Literal["llama", "mistral", "qwen2", "qwen3"] = setting("llama", "of a new model", fixed=True)
     context_length: int = setting(0, "positions that the model is meant for (else --seq-len)")
     padded_vocab_size: int = setting(0, "embedding rows (else the next multiple of 128)", fixed=True)
     emb_dim: int = setting(768, "width", fixed=True)
@@ -86,6 +88,8 @@ class _ModelSettings:
     tie_head: bool = setting(False, "use the token embeddings as the output head", fixed=True)
     rope_theta: float = setting(10_000.0, "base of the rotary wavelengths", fixed=True)
     rope_scaling: str = setting("", "Llama 3's rope_scaling entry, as JSON", fixed=True)
+    sliding_window: int = setting(0, "tokens that attention sees; 0 for all", zero=True, fixed=True)
+    full_attention_layers: int = setting(0, "so many first layers see all, even so", zero=True, fixed=True)
     norm_eps: float = setting(1e-5, "RMSNorm's guard against dividing by zero", fixed=True)
     drop_rate: float = setting(0.0, "dropout after attention and the feed-forward", zero=True, below=1, fixed=True)
     attention_drop_rate: float = setting(0.0, "dropout of attention weights", zero=True, below=1, fixed=True)
@@ -95,205 +99,60 @@ class _ModelSettings:
 class _ParallelSettings:
     """parallelism"""
 
-    sharding: Literal["", "none", "stage1", "stage2", "stage3"] = setting("stage3", "what FSDP splits")
-    sharding_parallel_degree: int = setting(0, "shard over this many ranks, and replicate that (else over all)")
-    tensor_parallel_degree: int = setting(1, "ranks that share each matrix")
-    sequence_parallel: bool = setting(False, "with TP, split the norms and shortcuts along the sequence")
-    pipeline_parallel_degree: int = setting(1, "stages that the layers are cut into")
+    # These describe the `machine`: they change the speed and the memory, and not the result.
+    sharding: Literal["", "none", "stage1", "stage2", "stage3"] = setting("stage3", "what FSDP splits", machine=True)
+    sharding_parallel_degree: int = setting(0, "shard over so many ranks, and replicate that (else all)", machine=True)
+    tensor_parallel_degree: int = setting(1, "ranks that share each matrix", machine=True)
+    sequence_parallel: bool = setting(False, "with TP, split the norms and shortcuts by position", machine=True)
+    sep_parallel_degree: int = setting(1, "ranks that share each window, by Ulysses", machine=True)
+    context_parallel_degree: int = setting(1, "ranks that share each window, by ring attention", machine=True)
+    pipeline_parallel_degree: int = setting(1, "ranks that share the layers", machine=True)
+    virtual_pp_degree: int = setting(1, "pipeline stages on each of them, interleaved", machine=True)
     recompute: bool = setting(False, "redo each block's forward during backward, to save memory")
     no_recompute_layers: tuple[str, ...] = setting((), "except for these layers")
-    bf16: bool = setting(False, "the same as --dtype bfloat16")
-    fp16: bool = setting(False, "the same as --dtype float16")
 
 
 @dataclass
-class Config(_ParallelSettings, _ModelSettings, common.SamplingSettings, common.Settings):
-    """pretraining at scale"""
-
+class Config(_ParallelSettings, _ModelSettings, common.PretrainingSettings):
     SCRIPT = "llama_fsdp"
-    COMMANDS = ("train", "sample", "eval", "prepare")
-    PRESETS = _PRESETS
-    ALIASES = {  # PaddleNLP's names
-        "output_dir": "out_dir",
-        "overwrite_output_dir": "overwrite",
-        "tokenizer_name_or_path": "tokenizer",
-        "data_cache": "cache_dir",
-        "max_seq_length": "seq_len",
-        "num_hidden_layers": "n_layers",
-        "hidden_dropout_prob": "drop_rate",
-        "attention_probs_dropout_prob": "attention_drop_rate",
-        "per_device_train_batch_size": "batch_size",
-        "per_device_eval_batch_size": "eval_batch_size",
-        "gradient_accumulation_steps": "accumulation_steps",
-        "num_train_epochs": "epochs",
-        "learning_rate": "lr",
-        "min_learning_rate": "min_lr",
-        "lr_scheduler_type": "lr_schedule",
-        "max_grad_norm": "grad_clip",
-        "logging_steps": "log_interval",
-        "eval_steps": "eval_interval",
-        "save_steps": "save_interval",
-    }
-    NO_EFFECT = (  # these pick PaddleNLP's kernels and loaders
-        *("use_flash_attention", "use_fused_rms_norm", "use_fused_rope", "use_fast_layer_norm", "fp16_opt_level"),
-        *("fuse_attention_qkv", "fuse_attention_ffn", "enable_linear_fused_grad_add", "recompute_granularity"),
-        *("sharding_parallel_config", "pipeline_parallel_config", "tensor_parallel_config", "unified_checkpoint"),
-        *("dataloader_num_workers", "distributed_dataloader", "share_folder", "data_impl", "skip_warmup"),
-        *("disable_tqdm", *_LACKING),
-    )
-
-    input_dir: str = setting("", 'token files: a folder, a prefix, or a blend such as "0.7 web 0.3 books"')
-    accumulation_steps: int = setting(0, "passes per rank and step; sets --global-batch-size when a run begins")
-    warmup_ratio: float = setting(0.0, "warm-up as a share of the steps, if --warmup-steps is 0", zero=True, below=1)
-    decay_steps: int = setting(0, "the step at which the rate reaches --min-lr (else the last)")
-    do_train: bool = setting(True, "train")
-    do_eval: bool = setting(True, "evaluate on the second share of --split")
-    do_predict: bool = setting(False, "at the end, evaluate on the third")
-    eval_batch_size: int = setting(0, "sequences per rank and pass in evaluation (else --batch-size)")
-    eval_iters: int = setting(0, "global batches per evaluation (else see --eval-tokens)")
-    test_iters: int = setting(0, "the same for --do-predict")
-    resume_from_checkpoint: str = setting("", "a checkpoints/step_N folder (else the newest in --out-dir)")
-    autotuner_benchmark: bool = setting(False, "time five steps, and save nothing")
-    profile: bool = setting(False, "trace a few steps, and print where their time goes")
-    to: str = setting("", "the prefix of the .bin and .idx that prepare writes")
-
-    @classmethod
-    def parse(cls, doc: str | None = None, argv: Sequence[str] | None = None) -> Self:
-        cfg = super().parse(doc, argv)
-        if cfg.bf16 and cfg.fp16:
-            raise UserError("both --bf16 and --fp16 are on. Keep one.")
-        if "dtype" not in cfg.given and {"bf16", "fp16"} & cfg.given:
-            cfg.dtype = "bfloat16" if cfg.bf16 else "float16" if cfg.fp16 else "float32"
-        if cfg.autotuner_benchmark:
-            cfg.max_steps, cfg.log_interval, cfg.do_train, cfg.do_eval, cfg.do_predict = 5, 1, True, False, False
-            cfg.stored = {}  # It has nothing to do with any run in --out-dir.
-        return cfg
+    COMMANDS = ("train", "sample", "eval", "export", "prepare")
+    MODEL_TYPES = tuple(_FAMILIES)
+    LACKING = dict.fromkeys(("expert_parallel_degree", "use_expert_parallel"), "moe_ep.py has experts.")
+    NO_EFFECT = (*common.PretrainingSettings.NO_EFFECT, *LACKING)
 
     @classmethod
     def default_preset(cls, given: dict[str, Any]) -> str:
-        if given.get("model_name_or_path") in cls.PRESETS:
-            return given["model_name_or_path"]
-        return "finetune" if given.get("continue_training") else super().default_preset(given)
+        return super().default_preset(given)
 
-    @classmethod
-    def _check(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        for key in raw.keys() & _LACKING:
-            if isinstance(raw[key], list | dict) or str(raw[key]).lower() not in _LACKING[key]:
-                raise UserError(f"{key} asks for a feature that this script lacks. Set it to {_LACKING[key][0]}.")
-        unset = [key for key, value in raw.items() if key.endswith("_degree") and value in (-1, "-1")]
-        return super()._check({key: value for key, value in raw.items() if key not in (*_LACKING, *unset)})
+    def settle(self) -> None:
+        super().settle()
+        _work_out_the_rest(self)
 
 
 #####################################
 # The data
 #####################################
 
-
-def find_sources(cfg: Config) -> list[tuple[float, dict[Path, str]]]:
-    """The datasets to blend, each with its weight."""
-    if not cfg.input_dir:
-        return [(1.0, cfg.files)]
-    if cfg.data:
-        raise UserError("both --data and --input_dir are given. Keep one.")
-    path = Path(cfg.input_dir).expanduser()
-    is_blend = re.match(r"[-+.\de]+\s+\S", cfg.input_dir) and not any(path.parent.glob(glob.escape(path.name) + "*"))
-    if not is_blend:
-        files = {p: name for p, name in common.find_files(cfg, [cfg.input_dir]).items() if common.is_token_file(p)}
-        if not files:
-            raise UserError(f"there are no token files in {path}. Run `prepare`, or give raw text as --data.")
-        return [(1.0, {p: name}) for p, name in files.items()]
-    try:
-        words = shlex.split(cfg.input_dir, posix=os.name != "nt")
-        blend = [(float(weight), name) for weight, name in zip(words[::2], words[1::2], strict=True)]
-    except ValueError:
-        blend = []
-    if not blend or not all(0 < weight < math.inf for weight, _ in blend):
-        raise UserError(f"--input_dir {cfg.input_dir} is no path and no blend. Write e.g. \"0.7 web 0.3 'my books'\".")
-    return [(weight, common.find_files(cfg, [name])) for weight, name in blend]
-
-
-def split_ends(count: int, shares: list[float]) -> list[int]:
-    """PaddleNLP's rule: add up the rounded parts, and then take any excess off all three ends."""
-    ends = np.cumsum([round(share / sum(shares) * count) for share in [*shares, 0][:3]])
-    return np.maximum(ends - (ends[-1] - count), 0).tolist()
-
-
-def split_tokens(tokens: common.Tokens, cfg: Config) -> list[common.Tokens]:
-    """The training, validation and test parts: by documents, or by tokens if that leaves one too small."""
-    shares = [*cfg.shares, 0][:3]
-    needs = [cfg.seq_len + 1, 2 * (cfg.do_eval and shares[1] > 0), 2 * cfg.do_predict]
-    by_documents = np.append(0, tokens.sequence_ends)[split_ends(len(tokens.sequence_ends), shares)]
-    by_tokens = np.cumsum(shares) / sum(shares) * len(tokens)
-    for ends in (by_documents, by_tokens.round().astype(np.int64)):
-        if (np.diff(ends, prepend=0) >= needs).all():
-            if ends is not by_documents:
-                common.notice(f"{tokens.name} has too few documents for --split {cfg.split}, so it is split by tokens.")
-            return [tokens.cut(start, stop) for start, stop in zip([0, *ends], ends, strict=False)]
-    raise UserError(
-        f"{tokens.name} has {len(tokens)} tokens, and --split {cfg.split} must leave {needs[0]} for training, "
-        f"{needs[1]} for validation and {needs[2]} for testing. Add text, lower --seq-len, or change --split."
-    )
-
-
-class BlendedDataset:
-    """An endless stream of windows from several datasets, each shuffled anew for each of its own epochs.
-
-    Nothing here depends on --max_steps, so raising that keeps the order of earlier samples.
-    """
-
-    def __init__(self, parts: list[common.Tokens], weights: list[float], cfg: Config) -> None:
-        self.tokens, self.seq_len, self.seed = common.join_tokens(parts), cfg.seq_len, cfg.seed
-        self.offsets = np.cumsum([0, *map(len, parts)])
-        self.sizes = [(len(part) - 1) // cfg.seq_len for part in parts]  # in windows
-        self.weights = [weight / sum(weights) for weight in weights]
-        self.fingerprint = common.digest(self.tokens.fingerprint, self.weights, self.sizes)
-        self.taken = [0] * len(parts)  # the state of the stream, which checkpoints keep
-
-    def next_starts(self, count: int) -> np.ndarray:
-        """Where the next windows start. Each comes from the dataset that is furthest behind its weight."""
-        drawn: dict[tuple[int, int], list[tuple[int, int]]] = {}
-        for slot in range(count):
-            behind = [w * max(sum(self.taken), 1) - n for w, n in zip(self.weights, self.taken, strict=True)]
-            source = behind.index(max(behind))
-            epoch, place = divmod(self.taken[source], self.sizes[source])
-            drawn.setdefault((source, epoch), []).append((slot, place))
-            self.taken[source] += 1
-        starts = np.empty(count, np.int64)
-        for (source, epoch), pairs in drawn.items():
-            slots, places = np.array(pairs).T
-            windows = common.shuffled(places, self.sizes[source], self.seed + source, epoch)
-            starts[slots] = self.offsets[source] + windows * self.seq_len
-        return starts
-
-    def __getitem__(self, starts: np.ndarray) -> tuple[Tensor, Tensor]:
-        return self.tokens.examples(starts, self.seq_len)
-
-
-def create_datasets(cfg: Config, tokenizer: common.Tokenizer) -> tuple[BlendedDataset, common.Tokens, common.Tokens]:
-    """For training, validation and testing."""
-    weights, sources = zip(*find_sources(cfg), strict=True)
-    train, val, test = zip(*(split_tokens(common.load_tokens(cfg, tokenizer, s), cfg) for s in sources), strict=True)
-    return BlendedDataset(list(train), list(weights), cfg), common.join_tokens(val), common.join_tokens(test)
-
-
-def _print_beginnings(tokenizer: common.Tokenizer, **splits: common.Tokens) -> None:
-    """Token files don't say which tokenizer made them. With the wrong one, this reads as nonsense."""
-    for name, tokens in splits.items():
-        if len(tokens):
-            common.say(f"  {name} text begins {tokenizer.decode(tokens.windows(0, min(len(tokens), 24)).tolist())!r}")
-
-
-def my_share(starts: np.ndarray, batch_size: int, mesh: DeviceMesh) -> np.ndarray:
-    """FSDP: this rank's windows, as (passes, batch). TP and PP ranks work together, on the same windows."""
-    rank = mesh["replicate"].get_local_rank() * mesh["shard"].size() + mesh["shard"].get_local_rank()
-    return common.deal(starts, data_ranks(mesh), batch_size)[rank]
+# A BlendedDataset is an endless stream of windows from one or more datasets, shuffled by the seed.
+# Every rank has the whole stream, and takes the same global batch from it in each step.
 
 
 def create_dataloader(dataset: Any, cfg: Config, first_step: int, mesh: DeviceMesh) -> DataLoader[Any]:
     """One item per optimizer step: this rank's inputs and targets, each (passes, batch, tokens)."""
-    steps = range(first_step, cfg.max_steps)
-    sampler = (my_share(dataset.next_starts(cfg.global_batch_size), cfg.batch_size, mesh) for _ in steps)
+    sampler = _my_windows(dataset, cfg, first_step, mesh)
     return DataLoader(dataset, batch_size=None, sampler=sampler, pin_memory=mesh.device_type == "cuda")
+
+
+def _my_windows(dataset: BlendedDataset, cfg: Config, first_step: int, mesh: DeviceMesh) -> Iterator[np.ndarray]:
+    for _ in range(first_step, cfg.max_steps):
+        starts = dataset.next_starts(cfg.global_batch_size)  # Nothing in this line depends on the rank.
+        yield my_share(starts, cfg.batch_size, mesh)
+
+
+def my_share(starts: np.ndarray, batch_size: int, mesh: DeviceMesh | None) -> np.ndarray:
+    """FSDP: this rank's windows, as (passes, batch). TP, CP and PP ranks work together, on the same windows."""
+    layout = Layout.of(mesh)
+    return common.deal(starts, layout.data_ranks, batch_size)[layout.data_rank]
 
 
 #####################################
@@ -307,11 +166,40 @@ def rotary_frequencies(cfg: Config) -> Tensor:
     """Radians per position, for each pair of a head's dimensions."""
     frequencies = 1 / cfg.rope_theta ** (torch.arange(0, cfg.head_dim, 2) / cfg.head_dim)
     if cfg.rope_scaling:  # Llama 3 stretches the long waves, keeps the short ones, and blends in between.
-        s = json.loads(cfg.rope_scaling)
-        turns = s["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        kept = ((turns - s["low_freq_factor"]) / (s["high_freq_factor"] - s["low_freq_factor"])).clamp(0, 1)
-        frequencies = frequencies * (kept + (1 - kept) / s["factor"])
+        scaling = json.loads(cfg.rope_scaling)
+        low = scaling["low_freq_factor"]
+        high = scaling["high_freq_factor"]
+        turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / scaling["factor"])
     return frequencies
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """Rotary positions: dimensions i and i + head_dim/2 form a pair, turned further at each position."""
+    cos = angles.cos().repeat(1, 1, 2).to(x.dtype)  # (tokens, 1, head_dim)
+    sin = torch.cat([-angles, angles], dim=2).sin().to(x.dtype)
+    partners = x.roll(x.shape[3] // 2, dims=3)
+    return torch.addcmul(x * cos, partners, sin)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, window: int = 0) -> Tensor:
+    """Each is (batch, heads, tokens, head_dim). With a cache, the queries are those of the last keys."""
+    n_queries = q.shape[2]
+    n_keys = k.shape[2]
+    if q.is_cuda:  # Not all of its fused kernels can share heads, and the plain one holds all t x t weights.
+        k, v = _repeat_heads(k, v, q.shape[1])
+    if 0 < window < n_keys:
+        places = torch.arange(n_keys, device=q.device)
+        distance = places[-n_queries:, None] - places
+        visible = (distance >= 0) & (distance < window)
+        return F.scaled_dot_product_attention(q, k, v, visible, dropout, enable_gqa=True)
+    return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=n_queries > 1, enable_gqa=True)
+
+
+def _repeat_heads(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    times = heads // k.shape[1]
+    return k.repeat_interleave(times, dim=1), v.repeat_interleave(times, dim=1)
 
 
 class Attention(nn.Module):
@@ -319,32 +207,46 @@ class Attention(nn.Module):
 
     frequencies: Tensor
 
-    def __init__(self, cfg: Config) -> None:
+    def __init__(self, cfg: Config, layer: int = 0) -> None:
         super().__init__()
-        self.head_dim, self.drop_rate = cfg.head_dim, cfg.attention_drop_rate
-        self.q_proj = nn.Linear(cfg.emb_dim, cfg.n_heads * cfg.head_dim, bias=False)
-        self.k_proj = nn.Linear(cfg.emb_dim, cfg.n_kv_heads * cfg.head_dim, bias=False)
-        self.v_proj = nn.Linear(cfg.emb_dim, cfg.n_kv_heads * cfg.head_dim, bias=False)
+        family = _FAMILIES[cfg.family]
+        self.head_dim = cfg.head_dim
+        self.drop_rate = cfg.attention_drop_rate
+        self.window = cfg.sliding_window if layer >= cfg.full_attention_layers else 0
+        self.q_proj = nn.Linear(cfg.emb_dim, cfg.n_heads * cfg.head_dim, bias=family.qkv_bias)
+        self.k_proj = nn.Linear(cfg.emb_dim, cfg.n_kv_heads * cfg.head_dim, bias=family.qkv_bias)
+        self.v_proj = nn.Linear(cfg.emb_dim, cfg.n_kv_heads * cfg.head_dim, bias=family.qkv_bias)
         self.o_proj = nn.Linear(cfg.n_heads * cfg.head_dim, cfg.emb_dim, bias=False)
+        self.q_norm = nn.RMSNorm(cfg.head_dim, cfg.norm_eps) if family.qk_norm else nn.Identity()
+        self.k_norm = nn.RMSNorm(cfg.head_dim, cfg.norm_eps) if family.qk_norm else nn.Identity()
         self.register_buffer("frequencies", rotary_frequencies(cfg), persistent=False)
+        # These two may be replaced from outside.
+        self.positions: Tensor | None = None  # of the tokens that come in, if not 0, 1, 2, ...
+        self.attend: Callable[..., Tensor] = causal_attention
 
     def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
         b, t, _ = x.shape
-        q, k, v = (f(x).view(b, t, -1, self.head_dim) for f in (self.q_proj, self.k_proj, self.v_proj))
-        # Rotary positions: dimensions i and i + head_dim/2 form a pair, turned further at each position.
-        seen = cache[0].shape[2] if cache else 0
-        angles = torch.arange(seen, seen + t, device=x.device)[:, None, None] * self.frequencies
-        cos, sin = angles.cos().repeat(1, 1, 2).to(q.dtype), torch.cat([-angles, angles], 2).sin().to(q.dtype)
-        q, k = (torch.addcmul(y * cos, y.roll(self.head_dim // 2, 3), sin) for y in (q, k))
-        q, k, v = (y.transpose(1, 2) for y in (q, k, v))  # each (b, heads, t, head_dim)
+        q = self.q_proj(x).view(b, t, -1, self.head_dim)  # (batch, tokens, heads, head_dim)
+        k = self.k_proj(x).view(b, t, -1, self.head_dim)
+        v = self.v_proj(x).view(b, t, -1, self.head_dim)
+
+        positions = self.positions
+        if positions is None:
+            seen = cache[0].shape[2] if cache else 0
+            positions = torch.arange(seen, seen + t, device=x.device)
+        angles = positions[:, None, None] * self.frequencies
+        q = _rotate(self.q_norm(q).to(v.dtype), angles).transpose(1, 2)  # (batch, heads, tokens, head_dim)
+        k = _rotate(self.k_norm(k).to(v.dtype), angles).transpose(1, 2)
+        v = v.transpose(1, 2)
+
+        if cache:  # After the prompt, t is 1, and that token sees those before it.
+            k = torch.cat([cache[0], k], dim=2)
+            v = torch.cat([cache[1], v], dim=2)
         if cache is not None:
-            if cache:  # After the prompt, t is 1, and that token sees all before it.
-                k, v = torch.cat([cache[0], k], dim=2), torch.cat([cache[1], v], dim=2)
-            cache[:] = k, v
-        if x.is_cuda:  # Not all of its fused kernels can share heads, and the plain one holds all t x t weights.
-            k, v = (y.repeat_interleave(q.shape[1] // y.shape[1], dim=1) for y in (k, v))
+            cache[:] = [k, v]
+
         dropout = self.drop_rate if self.training else 0.0
-        context = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=t > 1, enable_gqa=True)
+        context = self.attend(q, k, v, dropout, self.window)
         return self.o_proj(context.transpose(1, 2).reshape(b, t, -1))
 
 
@@ -358,21 +260,23 @@ class FeedForward(nn.Module):
         self.down_proj = nn.Linear(cfg.ff_dim, cfg.emb_dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate = F.silu(self.gate_proj(x))
+        return self.down_proj(gate * self.up_proj(x))
 
 
 class TransformerBlock(nn.Module):
-    def __init__(self, cfg: Config) -> None:
+    def __init__(self, cfg: Config, layer: int = 0) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(cfg.emb_dim, cfg.norm_eps)
-        self.self_attn = Attention(cfg)
+        self.self_attn = Attention(cfg, layer)
         self.post_attention_layernorm = nn.RMSNorm(cfg.emb_dim, cfg.norm_eps)
         self.mlp = FeedForward(cfg)
         self.drop_shortcut = nn.Dropout(cfg.drop_rate)
 
     def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
         x = x + self.drop_shortcut(self.self_attn(self.input_layernorm(x), cache=cache))
-        return x + self.drop_shortcut(self.mlp(self.post_attention_layernorm(x)))
+        x = x + self.drop_shortcut(self.mlp(self.post_attention_layernorm(x)))
+        return x
 
 
 class Llama(nn.Module):
@@ -382,83 +286,89 @@ class Llama(nn.Module):
         super().__init__()
         self.cfg = cfg
         self.embed_tokens: Any = nn.Embedding(cfg.padded_vocab_size, cfg.emb_dim)
-        self.layers = nn.ModuleDict({str(i): TransformerBlock(cfg) for i in range(cfg.n_layers)})
+        self.layers: Any = nn.ModuleDict({str(i): TransformerBlock(cfg, i) for i in range(cfg.n_layers)})
         self.norm: Any = nn.RMSNorm(cfg.emb_dim, cfg.norm_eps)
         self.lm_head: Any = nn.Linear(cfg.emb_dim, cfg.padded_vocab_size, bias=False)
+        self.head_loss: Callable[..., Tensor] = common.head_loss  # the cross-entropy of lm_head(x), in little memory
         self.tie_weights()
 
     def tie_weights(self) -> None:
-        if self.cfg.tie_head:
+        if self.cfg.tie_head and self.embed_tokens and self.lm_head:
             self.lm_head.weight = self.embed_tokens.weight
 
     def forward(self, x: Tensor, targets: Tensor | None = None, caches: list[KVCache] | None = None) -> Tensor:
         """Logits (with caches, the last position's); or, given targets, the sum of their losses."""
-        x = self.embed_tokens(x) if self.embed_tokens else x
+        if self.embed_tokens:
+            x = self.embed_tokens(x)
         for i, block in enumerate(self.layers.values()):
             x = block(x, caches[i] if caches else None)
         if not self.lm_head:
             return x
         x = self.norm(x[:, -1:] if caches else x)
-        return self.lm_head(x) if targets is None else common.chunked_loss(x, self.lm_head.weight, targets)
-
-
-def count_parameters(cfg: Config) -> int:
-    """Of the whole model, worked out from its shape."""
-    block = 2 * (cfg.n_heads + cfg.n_kv_heads) * cfg.head_dim + 3 * cfg.ff_dim + 2  # attention, feed-forward, norms
-    return cfg.emb_dim * (cfg.n_layers * block + cfg.padded_vocab_size * (1 if cfg.tie_head else 2) + 1)
+        if targets is None:
+            return self.lm_head(x)
+        return self.head_loss(x, self.lm_head, targets)
 
 
 @torch.no_grad()
-def generate(model: Llama, prompt: list[int], max_new_tokens: int, pick: Callable[[Tensor], int]) -> Iterator[int]:
+def generate(
+    model: Llama, prompt: list[int], max_new_tokens: int, pick: Callable[[Tensor], int] = common.likeliest
+) -> Iterator[int]:
     """Yield new tokens one by one. `pick` chooses each from its logits."""
     model.eval()
-    ids, context_length = list(prompt), model.cfg.context_length
+    device = model.norm.weight.device
+    context_length = model.cfg.context_length
+    ids = list(prompt)
     caches: list[KVCache] = []
     for _ in range(max_new_tokens):
         if caches and len(ids) <= context_length:
             new = ids[-1:]
         else:  # Once the window slides, the cache holds traces of tokens that have left it.
-            new, caches = ids[-context_length:], [[] for _ in model.layers]
-        ids.append(pick(model(torch.tensor([new], device=model.norm.weight.device), caches=caches)[0, -1]))
+            new = ids[-context_length:]
+            caches = [[] for _ in model.layers]
+        logits = model(torch.tensor([new], device=device), caches=caches)
+        ids.append(pick(logits[0, -1]))
         yield ids[-1]
 
 
 #####################################
-# Distributed set-up
+# Distributed set-up: who does what
 #####################################
 
 
 def distributed_setup() -> None:
-    """FSDP, TP, PP: join the other ranks. torchrun tells each process who it is, in environment variables."""
-    # Two libraries move tensors: NCCL those on a GPU, and gloo the rest (on Windows, all of them).
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-    # Usually, init_process_group(backend) is all there is to it: it finds the other ranks through a key-value
-    # store at MASTER_ADDR. We open the store ourselves, so that a restart doesn't find dead ranks' addresses.
-    if "RANK" in os.environ:
-        store, rank, world_size = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(common.attempt_name(store, rank, world_size), store)
-    else:  # Plain `python` is a group of one, so the code below has no second case.
-        store, rank, world_size = dist.FileStore(common.scratch_file(), 1), 0, 1
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    """FSDP, TP, CP, PP: join the other ranks. torchrun starts them, and tells each who it is."""
+    # Two libraries move tensors: NCCL those on a GPU, and gloo the rest.
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    # The backend alone would do under torchrun. The rest lets plain `python` and restarts work too.
+    dist.init_process_group(backend, **_where_to_meet())
+
+
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1  # A notebook has no process group.
 
 
 def sum_over_ranks(*values: float | Tensor) -> list[float]:
-    """FSDP, TP, PP: add up each value over all ranks. Every rank must call this, and all get the result."""
+    """FSDP, TP, CP, PP: add up each value over all ranks. Every rank must call this, and all get the result."""
     totals = torch.tensor([float(value) for value in values], dtype=torch.float64)
-    dist.all_reduce(totals)
+    if _world_size() > 1:
+        dist.all_reduce(totals)
     return totals.tolist()
 
 
 def from_all_ranks(value: Any) -> list[Any]:
-    """FSDP, TP, PP: every rank's value, in the order of the ranks. All must call this, and all get the list."""
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    """FSDP, TP, CP, PP: every rank's value, in the order of the ranks. All must call this, and all get the list."""
+    values = [value] * _world_size()
+    if _world_size() > 1:
+        dist.all_gather_object(values, value)
     return values
 
 
 def from_rank_0(make: Callable[[], Any]) -> Any:
-    """FSDP, TP, PP: rank 0 alone calls `make`, and all get the result."""
-    return from_all_ranks(make() if dist.get_rank() == 0 else None)[0]
+    """FSDP, TP, CP, PP: rank 0 alone calls `make`, and all get the result."""
+    is_rank_0 = _world_size() == 1 or dist.get_rank() == 0
+    return from_all_ranks(make() if is_rank_0 else None)[0]
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -471,229 +381,441 @@ def local(tensor: Any) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def data_ranks(mesh: DeviceMesh) -> int:
-    """FSDP: into how many shares a global batch is cut."""
-    return mesh["replicate"].size() * mesh["shard"].size()
+_AXES = ("pp", "replicate", "shard", "ring", "sep", "tp")  # Along the last, which talks the most, ranks are neighbours.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The length of each of the mesh's axes, and all that follows for one rank from its place on them."""
+
+    pp: int = 1  # PP: these ranks hold different layers,
+    replicate: int = 1  # FSDP: these take different windows,
+    shard: int = 1  # FSDP: and so do these, which also hold different slices of each weight;
+    ring: int = 1  # CP: these take different positions of a window,
+    sep: int = 1  # CP: and so do these;
+    tp: int = 1  # TP: these hold different heads, and different parts of the feed-forward.
+    rank: int = 0
+
+    @classmethod
+    def of(cls, mesh: DeviceMesh | None) -> "Layout":
+        if mesh is None:
+            return cls()
+        return cls(**dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True)), rank=mesh.get_rank())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self, axis) for axis in _AXES)
+
+    def place(self, axis: str) -> int:
+        """This rank's number along an axis."""
+        return int(np.unravel_index(self.rank, self.shape)[_AXES.index(axis)])
+
+    @property
+    def data_ranks(self) -> int:
+        """FSDP: into how many shares a global batch is cut."""
+        return self.replicate * self.shard
+
+    @property
+    def data_rank(self) -> int:
+        return self.place("replicate") * self.shard + self.place("shard")
+
+    @property
+    def context_ranks(self) -> int:
+        """CP: into how many shares a window is cut."""
+        return self.ring * self.sep
+
+    @property
+    def gradient_ranks(self) -> int:
+        """FSDP, CP: how many ranks run the same weights on different tokens. FSDP averages their gradients."""
+        return self.data_ranks * self.context_ranks
+
+    def positions(self, seq_len: int) -> Tensor:
+        """CP: this rank's. Late tokens have more to attend to, so a ring rank gets an early and a late piece."""
+        mine = torch.arange(seq_len)
+        if self.ring > 1:  # Four ranks take the eighths 0 and 7, 1 and 6, 2 and 5, 3 and 4: a zigzag.
+            pieces = mine.chunk(2 * self.ring)
+            mine = torch.cat([pieces[self.place("ring")], pieces[-1 - self.place("ring")]])
+        return mine.chunk(self.sep)[self.place("sep")]
+
+    def stages(self, cfg: Config) -> range:
+        """PP: this rank's. With more stages than ranks, they are dealt out in turn."""
+        return range(self.place("pp"), _stage_count(cfg), self.pp)
+
+    @property
+    def counts_loss(self) -> bool:
+        """TP: its ranks all compute the same loss, so one of them reports it."""
+        return self.place("tp") == 0
+
+    @property
+    def counts_tokens(self) -> bool:
+        """TP, CP, PP: of the ranks that read the same windows, one counts their tokens."""
+        return all(self.place(axis) == 0 for axis in ("pp", "ring", "sep", "tp"))
+
+    def dropout_rank(self, cfg: Config) -> int:
+        """TP: ranks that hold the same activations must drop the same ones. All others need their own masks."""
+        return self.rank if cfg.sequence_parallel else self.rank // self.tp
 
 
 def create_mesh(cfg: Config, device: torch.device) -> DeviceMesh:
-    """FSDP, TP, PP: arrange the ranks in a grid. TP talks the most, so its ranks are neighbours."""
+    """FSDP, TP, CP, PP: arrange the ranks in a grid. Those along an axis form a group, with collectives of its own."""
+    layout = choose_layout(cfg, _world_size())
+    mesh = init_device_mesh("cuda" if device.type == "cuda" else "cpu", layout.shape, mesh_dim_names=_AXES)
+    for group in mesh.get_all_groups():
+        group.set_timeout(common.NO_TIMEOUT)
     # DTensor would warn, on every rank, whenever it gathers along two axes in turn. We do that on purpose.
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
-    axes = ("pp", "replicate", "shard", "tp")
-    return init_device_mesh("cuda" if device.type == "cuda" else "cpu", _mesh_shape(cfg), mesh_dim_names=axes)
+    return mesh
 
 
-def _mesh_shape(cfg: Config) -> tuple[int, int, int, int]:
-    """Refuse an impossible layout, with what would work. Also settles the batch sizes that depend on it."""
-    ranks, tp_size, pp_size = dist.get_world_size(), cfg.tensor_parallel_degree, cfg.pipeline_parallel_degree
-    dp_size, spare = divmod(ranks, tp_size * pp_size)
-    shards = 1 if cfg.sharding in ("", "none") else cfg.sharding_parallel_degree or dp_size
-    if spare:
-        raise UserError(
-            f"TP {tp_size} x PP {pp_size} needs a multiple of {tp_size * pp_size} ranks, not {ranks}. Start that many."
-        )
-    if dp_size % shards:
-        raise UserError(f"--sharding_parallel_degree {shards} doesn't divide {dp_size} data ranks. Use {dp_size}.")
-    divisible = math.gcd(cfg.n_kv_heads, cfg.ff_dim, cfg.padded_vocab_size)
-    if divisible % tp_size:
-        raise UserError(
-            f"--tensor_parallel_degree {tp_size} must divide {cfg.n_heads} heads, {cfg.n_kv_heads} key-value heads, "
-            f"a feed-forward of {cfg.ff_dim} and a vocabulary of {cfg.padded_vocab_size}. "
-            f"These work: {', '.join(str(n) for n in range(1, divisible + 1) if divisible % n == 0)}."
-        )
-    if cfg.sequence_parallel and cfg.seq_len % tp_size:
-        raise UserError(f"--sequence_parallel needs a --seq-len that is a multiple of {tp_size}. Change it.")
-    if pp_size > cfg.n_layers:
-        raise UserError(
-            f"{cfg.n_layers} layers can't fill {pp_size} stages. Use --pipeline_parallel_degree {cfg.n_layers} or less."
-        )
-    if pp_size > 1 and cfg.tie_head:
-        raise UserError(
-            "a tied head would be in two pipeline stages. Use --pipeline_parallel_degree 1, with sharding or TP."
-        )
-    if not {*cfg.no_recompute_layers} <= {*map(str, range(cfg.n_layers))}:
-        raise UserError(f"--no_recompute_layers takes layers from 0 to {cfg.n_layers - 1}, with spaces between them.")
+def data_ranks(mesh: DeviceMesh) -> int:
+    return Layout.of(mesh).data_ranks
 
-    if not cfg.global_batch_size:
-        size = cfg.batch_size * cfg.accumulation_steps * dp_size
-        common.fix_global_batch(cfg, size, "batch_size", "accumulation_steps")
-    if pp_size > 1:  # PP: each stage needs a micro-batch to work on
-        largest = max(math.ceil(cfg.global_batch_size / dp_size) // pp_size, 1)
-        cfg.batch_size = cfg.batch_size if "batch_size" in cfg.given else min(cfg.batch_size, largest)
-        if (passes := math.ceil(cfg.global_batch_size / (dp_size * cfg.batch_size))) < pp_size:
-            raise UserError(
-                f"{pp_size} pipeline stages need as many micro-batches, and there are {passes}. Use --batch-size "
-                f"{largest} with a --global-batch-size of {max(cfg.global_batch_size, dp_size * pp_size)} or more."
-            )
-    return pp_size, dp_size // shards, shards, tp_size
+
+def build_model(cfg: Config, mesh: DeviceMesh, device: torch.device, folder: Path | None) -> Any:
+    """This rank's part of the model: a Llama, or a list of them if it has several stages.
+
+    It is cut up first, and given memory only then. `folder` has the weights to start from, if any.
+    """
+    layout = Layout.of(mesh)
+    stages = []
+    for stage in layout.stages(cfg):
+        with torch.device("meta"):  # shapes only: no rank ever holds the whole model
+            model = Llama(cfg)
+        keep_my_stage(model, cfg, stage)
+        if layout.tp > 1:
+            apply_tp(model, cfg, mesh["tp"])
+        if layout.context_ranks > 1:
+            apply_cp(model, cfg, mesh, device)
+        _compile_and_recompute(model, cfg)
+        if layout.gradient_ranks > 1:
+            apply_fsdp(model, cfg, mesh)
+        stages.append(model)
+    mine = stages[0] if len(stages) == 1 else nn.ModuleList(stages)
+    materialize(mine, cfg, device, folder)
+    return mine
+
+
+def _compile_and_recompute(model: Llama, cfg: Config) -> None:
+    for i, block in model.layers.items():
+        if cfg.compile:
+            block.forward = torch.compile(block.forward)
+        if cfg.recompute and i not in cfg.no_recompute_layers:  # Keep only the block's input for backward.
+            block.forward = partial(recompute, block.forward, use_reentrant=False)
+
+
+#####################################
+# FSDP: split what is stored
+#####################################
+
+
+def apply_fsdp(model: Llama, cfg: Config, mesh: DeviceMesh) -> None:
+    """FSDP: each rank keeps a slice of every weight, and of its gradient and AdamW's averages.
+
+    A block's weights are gathered just before it runs. Its gradients are averaged and scattered just after.
+    """
+    layout = Layout.of(mesh)
+    ranks = mesh["shard"]
+    if layout.context_ranks > 1:  # CP: its ranks see different tokens too, so to FSDP they are more shards
+        ranks = mesh["shard", "ring", "sep"]._flatten()
+        ranks.get_group().set_timeout(common.NO_TIMEOUT)
+    if layout.replicate > 1:  # FSDP: given two axes, it replicates along the first
+        ranks = DeviceMesh._concatenate([mesh["replicate"], ranks])
+    precision = MixedPrecisionPolicy(getattr(torch, cfg.dtype), reduce_dtype=torch.float32)
+    shard = partial(fully_shard, mesh=ranks, mp_policy=precision)
+
+    # FSDP: stage3 frees a block's gathered weights after forward, and gathers them again for backward.
+    free_early = cfg.sharding not in ("stage1", "stage2") and layout.pp == 1
+    for block in model.layers.values():
+        shard(block, reshard_after_forward=free_early)
+    shard(model, reshard_after_forward=False)  # what is left: the embedding and the head
+
+
+def _choose_what_to_send(model: FSDPModule, sharding: str, is_last_pass: bool) -> None:
+    """FSDP: between a step's passes, the stages trade memory for traffic."""
+    keeps_whole_gradients = sharding == "stage1"
+    keeps_whole_weights = sharding in ("stage1", "stage2")
+    model.set_requires_gradient_sync(is_last_pass or not keeps_whole_gradients)
+    model.set_reshard_after_backward(is_last_pass or not keeps_whole_weights)
+    model.set_requires_all_reduce(is_last_pass)  # among replicas
+
+
+#####################################
+# TP: split each matrix product
+#####################################
+
+
+def apply_tp(model: Llama, cfg: Config, mesh: DeviceMesh) -> None:
+    """TP: split each branch's first matrices by output and its last by input, so that one sum ends it."""
+    # TP: between the branches, each rank has all the activations; or, sequence-parallel, some positions' (dimension 1).
+    between = Shard(1) if cfg.sequence_parallel else Replicate()
+    gather = tp.PrepareModuleInput(input_layouts=(between,), desired_input_layouts=(Replicate(),))
+    plan: dict[str, tp.ParallelStyle] = {
+        "layers.*.self_attn": gather,
+        "layers.*.self_attn.q_proj": tp.ColwiseParallel(),  # some of the outputs: whole heads
+        "layers.*.self_attn.k_proj": tp.ColwiseParallel(),
+        "layers.*.self_attn.v_proj": tp.ColwiseParallel(),
+        "layers.*.self_attn.o_proj": tp.RowwiseParallel(output_layouts=between),  # some of the inputs, then the sum
+        "layers.*.mlp": gather,
+        "layers.*.mlp.gate_proj": tp.ColwiseParallel(),
+        "layers.*.mlp.up_proj": tp.ColwiseParallel(),
+        "layers.*.mlp.down_proj": tp.RowwiseParallel(output_layouts=between),
+    }
+    for name, module in model.named_modules():
+        if isinstance(module, nn.RMSNorm) and "self_attn" in name:
+            # TP: this norm sees only this rank's heads (dimension 2), so the ranks must add up its gradients.
+            plan[name] = tp.SequenceParallel(sequence_dim=2, use_local_output=True)
+        elif isinstance(module, nn.RMSNorm) and cfg.sequence_parallel:
+            plan[name] = tp.SequenceParallel()
+
+    # TP: the embedding and the head are split by vocabulary, and the logits stay split.
+    if model.embed_tokens:
+        plan["embed_tokens"] = tp.RowwiseParallel(input_layouts=Replicate(), output_layouts=between)
+    if model.lm_head:
+        plan["lm_head"] = tp.ColwiseParallel(input_layouts=between, use_local_output=False)
+        model.head_loss = lambda x, head, targets: _loss_of_split_logits(head(x), targets)
+    tp.parallelize_module(model, mesh, plan)
+    model.tie_weights()
+    if model.embed_tokens:  # Its sum may still be on its way, and a compiled block can't wait for that. A copy does.
+        model.embed_tokens.register_forward_hook(lambda _module, _inputs, output: output.clone())
+
+
+def _loss_of_split_logits(logits: Tensor, targets: Tensor) -> Tensor:
+    """TP: under loss_parallel, ranks exchange a few numbers per token, and not their parts of the logits."""
+    loss = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+    return whole(loss).clone()  # FSDP warns if a model returns a view.
+
+
+#####################################
+# CP: split each window
+#####################################
+
+
+def apply_cp(model: Llama, cfg: Config, mesh: DeviceMesh, device: torch.device) -> None:
+    """CP: each rank takes some of a window's positions. Only attention needs the others, so only it changes."""
+    layout = Layout.of(mesh)
+    attend: Callable[..., Tensor] = causal_attention
+    if layout.ring > 1:
+        attend = partial(_ring_attention, mesh.get_group("ring"))
+    if layout.sep > 1:
+        attend = partial(_ulysses_attention, mesh.get_group("sep"), attend)
+    for block in model.layers.values():
+        block.self_attn.positions = layout.positions(cfg.seq_len).to(device)  # CP: where its tokens are in the window
+        block.self_attn.attend = attend
+
+
+@torch.compiler.disable
+def _ulysses_attention(
+    group: Any, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *more: Any
+) -> Tensor:
+    """CP: trade all heads at some positions for some heads at all positions. Attend as usual, and trade back."""
+    heads, tokens = 1, 2  # dimensions
+    k, v = _repeat_heads(k, v, math.lcm(k.shape[heads], group.size()))  # so that every rank gets one
+    q = _AllToAll.apply(q, group, heads, tokens)  # (batch, heads / ranks, all tokens, head_dim)
+    k = _AllToAll.apply(k, group, heads, tokens)
+    v = _AllToAll.apply(v, group, heads, tokens)
+    return _AllToAll.apply(attend(q, k, v, *more), group, tokens, heads)
+
+
+class _AllToAll(torch.autograd.Function):
+    """CP: cut x along one dimension and send piece i to rank i. Join the pieces that come along another."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any, cut: int, join: int) -> Tensor:
+        ctx.way_back = (group, join, cut)
+        sent = torch.stack(x.chunk(group.size(), cut)).contiguous()
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=group)
+        return torch.cat(received.unbind(), join)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return _AllToAll.apply(grads[0], *ctx.way_back), None, None, None
+
+
+@torch.compiler.disable
+def _ring_attention(group: Any, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int) -> Tensor:
+    return _Ring.apply(q, torch.stack([k, v]), group)  # choose_layout has refused dropout and windows
+
+
+class _Ring(torch.autograd.Function):
+    """CP: the queries stay, and the keys and values go round the ring. No rank ever holds them all."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, kv: Tensor, group: Any) -> Tensor:
+        out = torch.zeros_like(q, dtype=torch.float32)
+        log_total = torch.full(q.shape[:3], -math.inf, device=q.device)  # of each softmax's denominator so far
+        for visitor, rows, columns, causal in _go_round(kv, group):
+            k, v = visitor[:, :, :, columns]
+            part, log_part = _attend_to_block(q[:, :, rows], k, v, causal)
+            # Two softmaxes over different keys become one if each is weighted by its share of the denominator.
+            share = torch.sigmoid(log_part - log_total[:, :, rows])
+            out[:, :, rows].lerp_(part.float(), share[..., None])
+            log_total[:, :, rows] = torch.logaddexp(log_total[:, :, rows], log_part)
+        out = out.to(q.dtype)
+        ctx.save_for_backward(q, kv, out, log_total)
+        ctx.group = group
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        """CP: they go round again. Their gradients follow, collect each rank's part, and end up at home."""
+        q, kv, out, log_total = ctx.saved_tensors
+        grad_q = torch.zeros_like(q, dtype=torch.float32)
+        grad_kv = torch.zeros_like(kv, dtype=torch.float32)
+        for visitor, rows, columns, causal in _go_round(kv, ctx.group):
+            k, v = visitor[:, :, :, columns]
+            forward = (out[:, :, rows], log_total[:, :, rows])
+            part_q, part_k, part_v = _gradients_of_block(grads[0][:, :, rows], q[:, :, rows], k, v, forward, causal)
+            grad_q[:, :, rows] += part_q
+            grad_kv[0, :, :, columns] += part_k
+            grad_kv[1, :, :, columns] += part_v
+            grad_kv = _pass_on(grad_kv, ctx.group)()
+        return grad_q.to(q.dtype), grad_kv.to(kv.dtype), None
+
+
+def _go_round(kv: Tensor, group: Any) -> Iterator[tuple[Tensor, slice, slice, bool]]:
+    """CP: each rank's keys and values in turn, with the queries that see them, the keys seen, and if it is causal.
+
+    Thanks to the zigzag (see Layout.positions), every turn is half the work of a full block, on every rank.
+    """
+    half = kv.shape[3] // 2
+    for turn in range(group.size()):
+        is_last = turn == group.size() - 1
+        receive = None if is_last else _pass_on(kv, group)  # CP: they travel while we compute
+        owner = (group.rank() - turn) % group.size()
+        if owner == group.rank():
+            yield kv, slice(None), slice(None), True
+        elif owner < group.rank():  # Its early piece comes before both of ours, and its late piece after both.
+            yield kv, slice(None), slice(None, half), False
+        else:  # Both its pieces lie between ours.
+            yield kv, slice(half, None), slice(None), False
+        if receive:
+            kv = receive()
+
+
+def _pass_on(tensor: Tensor, group: Any) -> Callable[[], Tensor]:
+    """CP: start sending to the next rank of the ring. The function that is returned waits for the previous rank's."""
+    tensor = tensor.contiguous()
+    received = torch.empty_like(tensor)
+    send = dist.P2POp(dist.isend, tensor, group=group, group_peer=(group.rank() + 1) % group.size())
+    receive = dist.P2POp(dist.irecv, received, group=group, group_peer=(group.rank() - 1) % group.size())
+    transfers = dist.batch_isend_irecv([send, receive])
+
+    def wait() -> Tensor:
+        for transfer in transfers:
+            transfer.wait()
+        return received
+
+    return wait
+
+
+#####################################
+# PP: split the layers
+#####################################
+
+
+def _stage_count(cfg: Config) -> int:
+    ranks = cfg.pipeline_parallel_degree
+    return ranks * cfg.virtual_pp_degree if ranks > 1 else 1
 
 
 def stage_of(name: str, cfg: Config) -> int:
     """PP: the stage that holds a part. The embedding is in the first, and the head in the last."""
     if name.startswith("layers."):
-        return int(name.split(".")[1]) * cfg.pipeline_parallel_degree // cfg.n_layers
-    return 0 if name.startswith("embed_tokens") else cfg.pipeline_parallel_degree - 1
+        layer = int(name.split(".")[1])
+        return layer * _stage_count(cfg) // cfg.n_layers
+    return 0 if name.startswith("embed_tokens") else _stage_count(cfg) - 1
 
 
 def keep_my_stage(model: Llama, cfg: Config, stage: int) -> None:
     """PP: a stage is the model with the other stages' parts deleted."""
-    for i in [i for i in model.layers if stage_of(f"layers.{i}", cfg) != stage]:
-        del model.layers[i]
+    for i in list(model.layers):
+        if stage_of(f"layers.{i}", cfg) != stage:
+            del model.layers[i]
     for name in ("embed_tokens", "norm", "lm_head"):
         if stage_of(name, cfg) != stage:
             setattr(model, name, None)
 
 
-def apply_tp(model: Llama, cfg: Config, mesh: DeviceMesh) -> None:
-    """TP: split each branch's first matrices by output and its last by input, so that one sum ends it."""
-    # TP: Colwise splits a layer's outputs, and Rowwise its inputs. Between the branches, each rank has all the
-    # activations (Replicate); or, sequence-parallel, a slice of dimension 1, the positions (Shard(1)).
-    between = Shard(1) if cfg.sequence_parallel else Replicate()
-    gather = tp.PrepareModuleInput(input_layouts=(between,), desired_input_layouts=(Replicate(),))
-    plan: dict[str, tp.ParallelStyle] = {"layers.*.self_attn": gather, "layers.*.mlp": gather}
-    for name in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"):
-        plan[f"layers.*.{name}"] = tp.ColwiseParallel()
-    for name in ("self_attn.o_proj", "mlp.down_proj"):
-        plan[f"layers.*.{name}"] = tp.RowwiseParallel(output_layouts=between)
-    # TP: the embedding and the head are split by vocabulary, and the logits stay split (see logits_loss).
-    if model.embed_tokens:
-        plan["embed_tokens"] = tp.RowwiseParallel(input_layouts=Replicate(), output_layouts=between)
-    if model.lm_head:
-        plan["lm_head"] = tp.ColwiseParallel(input_layouts=between, use_local_output=False)
-    if cfg.sequence_parallel:
-        plan |= {name: tp.SequenceParallel() for name, _ in model.named_modules() if name.endswith("norm")}
-    tp.parallelize_module(model, mesh, plan)
-    model.tie_weights()
+def _stages_in(model: Any) -> list[Any]:
+    return list(model) if isinstance(model, nn.ModuleList) else [model]
 
 
-def apply_fsdp(model: Llama, cfg: Config, mesh: DeviceMesh) -> None:
-    """FSDP: each rank keeps a slice of every weight. A block's are gathered just before it runs."""
-    precision = MixedPrecisionPolicy(getattr(torch, cfg.dtype), reduce_dtype=torch.float32)
-    # FSDP: stage3 frees a block's gathered weights after forward, and gathers them again for backward.
-    free_early = cfg.sharding not in ("stage1", "stage2")
-    mesh = mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
-    for block in model.layers.values():
-        fully_shard(block, mesh=mesh, reshard_after_forward=free_early, mp_policy=precision)
-    fully_shard(model, mesh=mesh, reshard_after_forward=False, mp_policy=precision)  # the embedding and the head
+class _Pipeline:
+    """PP: each stage sends its activations to the next, and their gradients back. It sends no weights."""
 
+    def __init__(self, model: Any, cfg: Config, mesh: DeviceMesh, device: torch.device) -> None:
+        self.cfg = cfg
+        self.device = device
+        self.layout = Layout.of(mesh)
+        self.group = mesh.get_group("pp")
+        self.stages = dict(zip(self.layout.stages(cfg), _stages_in(model), strict=True))
+        self.weight = 1.0  # of the loss, in backward
+        self.schedules: dict[tuple[int, int], Any] = {}
 
-def build_model(cfg: Config, mesh: DeviceMesh, device: torch.device, folder: Path | None) -> Llama:
-    """This rank's part of the model. It is cut up first, and given memory only then."""
-    if cfg.command == "train":
-        mine = count_parameters(cfg) * mesh["replicate"].size() / mesh.size()
-        activations = cfg.seq_len * cfg.emb_dim * (1 if cfg.recompute else cfg.n_layers)
-        common.check_memory(cfg, mine, activations * data_ranks(mesh) / mesh.size(), data_ranks(mesh))
-    with torch.device("meta"):  # shapes only: no rank ever holds the whole model
-        model = Llama(cfg)
-    keep_my_stage(model, cfg, mesh["pp"].get_local_rank())
-    if mesh["tp"].size() > 1:
-        apply_tp(model, cfg, mesh["tp"])
-    for i, block in model.layers.items():
-        if cfg.recompute and i not in cfg.no_recompute_layers:
-            block.forward = partial(recompute, block.forward, use_reentrant=False)
-        if cfg.compile:
-            block.compile()
-    if data_ranks(mesh) > 1:
-        apply_fsdp(model, cfg, mesh)
-    materialize(model, cfg, device, folder)
-    return model
+    def schedule(self, passes: int, batch: int) -> Any:
+        """PP: the order of each rank's forwards and backwards. 1F1B alternates them, so few activations pile up."""
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
+        if (passes, batch) not in self.schedules:  # A stage's buffers have fixed shapes.
+            stages = []
+            for number, stage in self.stages.items():
+                x, y = _stage_examples(stage, self.cfg, self.layout, batch, self.device)
+                stages.append(PipelineStage(stage, number, _stage_count(self.cfg), self.device, x, y, group=self.group))
+            kind: Any = ScheduleInterleaved1F1B if len(stages) > 1 else Schedule1F1B
+            mine = stages if len(stages) > 1 else stages[0]
+            self.schedules[passes, batch] = kind(mine, passes, self._weigh, scale_grads=False)
+        return self.schedules[passes, batch]
 
-def _print_layout(model: Llama, mesh: DeviceMesh) -> None:
-    layers = [*model.layers]
-    parts = (
-        ["embedding"] * bool(model.embed_tokens) + [f"layers {layers[0]}-{layers[-1]}"] + ["head"] * bool(model.lm_head)
-    )
-    held = 4e-6 * sum(local(p).numel() for p in model.parameters())
-    places = "".join(
-        f"{mesh[axis].get_local_rank() + 1}/{mesh[axis].size()}".rjust(9) for axis in mesh.mesh_dim_names or ()
-    )
-    rows = from_all_ranks(f"  {dist.get_rank():>4}{places}{held:>9,.1f} MB{2 * held:>9,.1f} MB  [{' | '.join(parts)}]")
-    common.say(
-        "\n".join(["  rank    stage  replica    shard TP slice     weights   optimizer  holds its part of", *rows])
-    )
+    def _weigh(self, loss: Tensor, _targets: Tensor) -> Tensor:
+        return loss * self.weight  # The last stage has computed the loss itself.
 
+    def train(self, inputs: Tensor, targets: Tensor, weight: float) -> list[Tensor]:
+        """The weighted loss of each micro-batch on the last stage, and none on the others."""
+        self.weight = weight
+        passes, batch, _ = inputs.shape
+        extra = micro_batches(passes, self.cfg) - passes
+        inputs = F.pad(inputs.flatten(0, 1), (0, 0, 0, extra * batch))  # The schedule cuts them up again.
+        targets = F.pad(targets.flatten(0, 1), (0, 0, 0, extra * batch), value=common.IGNORE)
+        first = [inputs] if 0 in self.stages else []  # PP: the other stages receive theirs
+        losses: list[Tensor] = []
+        schedule = self.schedule(passes + extra, batch)
+        schedule.step(*first, targets=targets, target=targets, losses=losses, return_outputs=False)
+        if self.cfg.tie_head:
+            self._add_tied_gradients()
+        return losses
 
-#####################################
-# Sharded checkpoints
-#####################################
+    @torch.no_grad()
+    def _add_tied_gradients(self) -> None:
+        """PP: the first and the last stage each have a copy of a tied head. With the same gradient, they stay alike."""
+        for stage in self.stages.values():
+            copy = stage.embed_tokens or stage.lm_head
+            if copy:
+                other_end = self.layout.pp - 1 - self.layout.place("pp")
+                if isinstance(copy.weight, DTensor):  # TP: an embedding's gradient comes whole, so cut it
+                    copy.weight.grad = copy.weight.grad.redistribute(placements=copy.weight.placements)
+                mine = local(copy.weight.grad)
+                theirs = torch.empty_like(mine)
+                send = dist.P2POp(dist.isend, mine, group=self.group, group_peer=other_end)
+                receive = dist.P2POp(dist.irecv, theirs, group=self.group, group_peer=other_end)
+                for transfer in dist.batch_isend_irecv([send, receive]):
+                    transfer.wait()
+                mine += theirs
 
-
-def training_state(model: Llama, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """FSDP, TP, PP: everything goes by a parameter's name, and so means the same in every layout."""
-    for p in model.parameters():
-        if not optimizer.state[p]:  # Loading fills in tensors that exist, and AdamW makes its own late.
-            step = torch.zeros((), device=p.device)
-            optimizer.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-    parameters = dict(model.named_parameters())
-    return {"model": parameters, "optimizer": {name: optimizer.state[p] for name, p in parameters.items()}}
-
-
-def save_checkpoint(run: common.Run, state: dict[str, Any], **more: Any) -> None:
-    """FSDP, TP, PP: each rank writes its pieces into step_N/. Then rank 0 writes step_N.pt, which makes them count."""
-    broken = sum(not local(p).isfinite().all() for p in state["model"].values())
-    run.check_finite(sum_over_ranks(broken) == [0])
-    folder = run.folder / "checkpoints" / f"step_{run.step:08d}"
-    if dist.get_rank() == 0:  # We may have gone back from a damaged checkpoint of this step.
-        folder.with_suffix(".pt").unlink(missing_ok=True)
-        (folder / ".metadata").unlink(missing_ok=True)
-    dist.barrier()
-    try:
-        dcp.save(state, checkpoint_id=folder)
-    except dcp.CheckpointException as error:
-        cause, _ = next(iter(error.failures.values()))
-        raise UserError(f"cannot write {folder}: {cause}. Check the disk's free space.") from None
-    mine = [f"__{dist.get_rank()}_0.distcp"] + [".metadata"] * (dist.get_rank() == 0)
-    by_rank = from_all_ranks({name: common.file_digest(folder / name) for name in mine})
-    hashes = {name: value for part in by_rank for name, value in part.items()}
-    shared_disk = all((folder / name).exists() for name in hashes)
-    run.save({}, None, shards=hashes, shared_disk=shared_disk, **more)
-    kept = from_rank_0(lambda: [path.stem for path in common.checkpoints(run.folder)])
-    for old in folder.parent.glob("step_" + "[0-9]" * 8):
-        if old.name not in kept:
-            shutil.rmtree(old, ignore_errors=True)  # Another rank may be doing the same.
-
-
-def _read_whole_checkpoint(path: Path) -> dict[str, Any] | None:
-    """None if step_N.pt or one of its shards is damaged."""
-    if not (saved := common.read_checkpoint(path)):
-        return None
-    folder = path.with_suffix("")
-    for name, expected in saved["shards"].items():
-        if (folder / name).exists():
-            if common.file_digest(folder / name) != expected:
-                return None
-        elif saved["shared_disk"]:  # Otherwise it is on another machine, and load_shards says so.
-            return None
-    return saved | {"folder": str(folder)}
-
-
-def _find_checkpoint(cfg: Config, run_folder: Path) -> dict[str, Any]:
-    """The run's newest, or the one in --resume_from_checkpoint until the run has gone on from that."""
-    named = cfg.resume_from_checkpoint
-    newest = common.newest_checkpoint(run_folder, _read_whole_checkpoint)
-    if named.lower() in ("", "true", "false") or newest.get("resumed_from") == named:
-        return newest
-    if not (saved := _read_whole_checkpoint(Path(named).resolve().with_suffix(".pt"))):
-        raise UserError(f"{named} is not a whole checkpoint. Name a step_N folder, with its step_N.pt beside it.")
-    if newest and Path(newest["folder"]).resolve() != Path(saved["folder"]):
-        raise UserError(
-            f"{run_folder} has got to step {newest['step']}, which starting from {named} would lose. "
-            "Choose another --out-dir, or drop --resume_from_checkpoint."
-        )
-    return saved
-
-
-def load_shards(state: dict[str, Any], saved: dict[str, Any]) -> None:
-    """FSDP, TP, PP: each rank reads the pieces that it needs now, whichever ranks wrote them."""
-    folder = Path(saved["folder"])
-    if any(from_all_ranks([name for name in saved["shards"] if not (folder / name).exists()])):
-        raise UserError(
-            f"the files of {folder} are spread over machines that share no disk. "
-            "Copy that folder's files (.metadata too) from every machine to every other, and run again."
-        )
-    dcp.load(state, checkpoint_id=folder)
+    def evaluate(self, inputs: Tensor, targets: Tensor) -> list[Tensor]:
+        """PP: with no backward there is nothing to schedule. Receive, compute, and send."""
+        losses = []
+        for x, y in zip(inputs, targets, strict=True):
+            for number, stage in self.stages.items():
+                if number > 0:
+                    x = torch.empty(_activation_shape(self.cfg, self.layout, len(y)), device=self.device)
+                    dist.recv(x, group=self.group, group_src=(number - 1) % self.layout.pp)
+                x = stage(x, y)
+                if stage.lm_head:
+                    losses.append(x)
+                else:
+                    dist.send(x.float().contiguous(), group=self.group, group_dst=(number + 1) % self.layout.pp)
+        return losses
 
 
 #####################################
@@ -704,175 +826,711 @@ def load_shards(state: dict[str, Any], saved: dict[str, Any]) -> None:
 class Passes:
     """Runs a step's micro-batches forward, and in training backward. Returns this rank's share of the loss sum."""
 
-    def __init__(self, model: Llama, cfg: Config, mesh: DeviceMesh, device: torch.device) -> None:
-        self.model, self.cfg, self.mesh, self.device = model, cfg, mesh, device
-        self.split_logits = mesh["tp"].size() > 1
+    def __init__(self, model: Any, cfg: Config, mesh: DeviceMesh | None, device: torch.device) -> None:
+        self.model = model
+        self.cfg = cfg
+        self.mesh = mesh
+        self.device = device
         self.weight = 1.0  # of the loss, in backward
-        self.schedules: dict[Any, Any] = {}
-
-    def logits_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        # TP: under loss_parallel, ranks exchange a few numbers per token, and not their parts of the logits.
-        loss = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
-        return whole(loss) * self.weight
+        self._layout = Layout.of(mesh)
+        self._pipeline = _Pipeline(model, cfg, mesh, device) if mesh is not None and self._layout.pp > 1 else None
 
     def __call__(self, inputs: Tensor, targets: Tensor, weight: float = 1.0) -> Tensor:
         self.weight = weight
-        inputs, targets = inputs.to(self.device, non_blocking=True), targets.to(self.device, non_blocking=True)
-        with tp.loss_parallel() if self.split_logits else nullcontext():
-            losses = self._pipelined(inputs, targets) if self.mesh["pp"].size() > 1 else self._in_turn(inputs, targets)
-        # TP ranks all have the same loss, and of the PP stages only the last has one. Count it once.
-        total = sum((loss.detach() for loss in losses), torch.zeros((), device=self.device))
-        return total / weight if self.mesh["tp"].get_local_rank() == 0 else torch.zeros_like(total)
+        if self._layout.context_ranks > 1:  # CP: keep this rank's positions. Targets were shifted before this cut.
+            positions = self._layout.positions(self.cfg.seq_len)
+            inputs = inputs[..., positions]
+            targets = targets[..., positions]
+        inputs = inputs.to(self.device, non_blocking=True)
+        targets = targets.to(self.device, non_blocking=True)
+
+        with tp.loss_parallel() if self._layout.tp > 1 else nullcontext():
+            if self._pipeline:
+                losses = self._pipelined(self._pipeline, inputs, targets)
+            else:
+                losses = self._in_turn(inputs, targets)
+        total = torch.zeros((), device=self.device)
+        if self._layout.counts_loss:
+            for loss in losses:
+                total += loss.detach()
+        return total / weight
 
     def _in_turn(self, inputs: Tensor, targets: Tensor) -> list[Tensor]:
-        model, sharding, losses = self.model, self.cfg.sharding, []
-        for i, (x, y) in enumerate(zip(inputs, targets, strict=True), start=1):
-            if isinstance(model, FSDPModule):
-                last = i == len(inputs)
-                # FSDP: stage1 piles up whole gradients until the last pass. The others scatter them after each.
-                model.set_requires_gradient_sync(last or sharding != "stage1")
-                model.set_requires_all_reduce(last)  # among replicas
-                model.set_reshard_after_backward(last or sharding not in ("stage1", "stage2"))
+        losses = []
+        for i in range(len(inputs)):
+            if isinstance(self.model, FSDPModule):
+                _choose_what_to_send(self.model, self.cfg.sharding, is_last_pass=i == len(inputs) - 1)
             with torch.profiler.record_function("forward"), common.autocast(self.cfg, self.device):
-                loss = self.logits_loss(model(x), y) if self.split_logits else model(x, y) * self.weight
-            if model.training:
+                loss = self.model(inputs[i], targets[i]) * self.weight
+            if self.model.training:
                 loss.backward()
             losses.append(loss)
         return losses
 
-    def _pipelined(self, inputs: Tensor, targets: Tensor) -> list[Tensor]:
-        """PP: with 1F1B, each stage alternates one forward and one backward, so few activations pile up."""
-        from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
-
-        pp, training = self.mesh["pp"], self.model.training
-        if (key := (training, inputs.shape)) not in self.schedules:  # A stage's buffers have fixed shapes.
-            stage = PipelineStage(self.model, pp.get_local_rank(), pp.size(), self.device, group=pp.get_group())
-            kind = Schedule1F1B if training else ScheduleGPipe
-            self.schedules[key] = kind(stage, len(inputs), self.logits_loss, scale_grads=False)
-        run = self.schedules[key].step if training else self.schedules[key].eval
-        # PP: only the first stage takes the inputs, and only the last the targets. The schedule cuts both up.
-        first = [inputs.flatten(0, 1)] if self.model.embed_tokens else []
-        last = targets.flatten(0, 1) if self.model.lm_head else None
-        losses: list[Tensor] = []
+    def _pipelined(self, pipeline: _Pipeline, inputs: Tensor, targets: Tensor) -> list[Tensor]:
         with common.autocast(self.cfg, self.device):
-            run(*first, target=last, losses=losses, return_outputs=False)
-        return losses
+            if self.model.training:
+                return pipeline.train(inputs, targets, self.weight)
+            return [loss * self.weight for loss in pipeline.evaluate(inputs, targets)]
+
+    def logits_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The weighted sum of the losses, for a caller that has the logits."""
+        return _loss_of_split_logits(logits, targets) * self.weight
 
 
-def gradient_norm(optimizer: torch.optim.Optimizer, mesh: DeviceMesh) -> Tensor:
-    """The norm of all gradients of the whole model, wherever their pieces are."""
-    # TP: the norms' weights may be on another mesh than the matrices, so each group is measured by itself.
-    groups = [[p.grad for p in group["params"]] for group in optimizer.param_groups]
-    squares = torch.stack([whole(nn.utils.get_total_norm(grads, foreach=True)) for grads in groups]).square().sum()
-    if mesh["pp"].size() > 1:
-        dist.all_reduce(squares, group=mesh["pp"].get_group())  # PP: each stage has only its own layers
+def gradient_norm(optimizer: torch.optim.Optimizer, mesh: DeviceMesh, skip: Tensor | None = None) -> Tensor:
+    """FSDP, TP, PP: the norm of all gradients of the whole model, wherever their pieces are. But for `skip`'s."""
+    norms = []
+    for group in optimizer.param_groups:  # TP: a group's gradients are split alike, and so can be measured at once
+        gradients = [p.grad for p in group["params"] if p is not skip]
+        norms.append(whole(nn.utils.get_total_norm(gradients, foreach=not gradients[0].is_mps)))
+    squares = torch.stack(norms).square().sum()
+    if Layout.of(mesh).pp > 1:
+        dist.all_reduce(squares, group=mesh.get_group("pp"))  # PP: each stage has only its own layers
     return squares.sqrt()
 
 
 @torch.no_grad()
+def clip_and_step(
+    model: Any, optimizer: torch.optim.Optimizer, lr: float, loss_scale: float, cfg: Config, mesh: DeviceMesh
+) -> Tensor:
+    """Update the weights. Returns the gradient's norm before clipping."""
+    last = _stages_in(model)[-1]
+    has_second_copy = cfg.tie_head and last.lm_head and not last.embed_tokens  # PP: count a tied head once
+    grad_norm = gradient_norm(optimizer, mesh, last.lm_head.weight if has_second_copy else None) / loss_scale
+    if cfg.dtype == "float16" and not grad_norm.isfinite():  # The norm is global, so all skip an overflow together.
+        return grad_norm
+    clipping = ((cfg.grad_clip or math.inf) / (grad_norm + 1e-6)).clamp(max=1)
+    factor = clipping / loss_scale
+    for p in model.parameters():
+        local(p.grad).mul_(factor)
+    common.set_lr(optimizer, lr)
+    optimizer.step()  # FSDP, TP, PP: each rank updates the pieces that it holds
+    return grad_norm
+
+
+@torch.no_grad()
 def evaluate_model(
-    passes: Passes, tokens: common.Tokens, tokenizer: common.Tokenizer, limit: float = math.inf
+    passes: Passes | Llama, tokens: common.Tokens, tokenizer: common.Tokenizer, limit: float = math.inf
 ) -> dict[str, Any]:
-    """Score each token once, or an evenly spaced `limit` of them."""
-    cfg, mesh = passes.cfg, passes.mesh
+    """Score each token once, or an evenly spaced `limit` of them. It also takes a whole model, as from `load`."""
+    if isinstance(passes, Llama):
+        passes = Passes(passes, passes.cfg, None, passes.norm.weight.device)
+    cfg = passes.cfg
     passes.model.eval()
-    starts = cfg.seq_len * common.held_out(math.ceil(max(len(tokens) - 1, 0) / cfg.seq_len), limit / cfg.seq_len)
-    counts_here = mesh["tp"].get_local_rank() == mesh["pp"].get_local_rank() == 0  # TP, PP: count each token once
-    loss_sum, n_tokens, n_bytes = 0.0, 0, 0
-    for batch in my_share(starts, cfg.eval_batch_size or cfg.batch_size, mesh):
+    n_windows = math.ceil(max(len(tokens) - 1, 0) / cfg.seq_len)  # The last may be short.
+    starts = cfg.seq_len * common.held_out(n_windows, limit / cfg.seq_len)
+
+    loss_sum = 0.0
+    n_tokens = 0
+    n_bytes = 0
+    for batch in my_share(starts, cfg.eval_batch_size or cfg.batch_size, passes.mesh):
         inputs, targets = tokens.examples(batch[None], cfg.seq_len)
-        loss_sum += passes(inputs, targets).item()
-        n_tokens += int((targets != common.IGNORE).sum()) * counts_here
-        n_bytes += tokenizer.count_bytes(targets) * counts_here
-    if isinstance(passes.model, FSDPModule):  # FSDP: no backward has come to free what forward gathered
-        for module in [passes.model, *passes.model.layers.values()]:
-            module.reshard()  # type: ignore[operator]
+        with torch.compiler.set_stance("force_eager") if cfg.compile else nullcontext():  # It is too short to pay.
+            loss_sum += passes(inputs, targets).item()
+        if Layout.of(passes.mesh).counts_tokens:
+            n_tokens += int((targets != common.IGNORE).sum())
+            n_bytes += tokenizer.count_bytes(targets)
+    for module in passes.model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # FSDP: no backward has come to free what forward gathered
     return common.scores(*sum_over_ranks(loss_sum, n_tokens, n_bytes))  # FSDP: each data rank has scored its share
 
 
 def train(start: Path | None, tokenizer: common.Tokenizer, cfg: Config, device: torch.device, mesh: DeviceMesh) -> None:
     """`start` is the folder of the weights to start from, if any."""
-    dataset, val_tokens, test_tokens = create_datasets(cfg, tokenizer)
-    run = common.Run(cfg, tokenizer, dataset.fingerprint, sum(dataset.sizes) / cfg.global_batch_size)
-    run.dry = cfg.autotuner_benchmark or not cfg.do_train
-    cfg.warmup_steps = cfg.warmup_steps or round(cfg.warmup_ratio * cfg.max_steps)
-    common.check_ranks_agree(from_all_ranks(run.must_agree))  # FSDP, TP, PP: before any rank builds its part
+    layout = Layout.of(mesh)
+    with common.roll_call(from_all_ranks, "reading the data"):  # A slow rank says that it is still there.
+        dataset, val_tokens, test_tokens = create_datasets(cfg, tokenizer)
 
-    model, parameters = build_model(cfg, mesh, device, None if cfg.stored else start), count_parameters(cfg)
-    optimizer, passes = common.adamw(cfg, model.parameters()), Passes(model, cfg, mesh, device)
-    loss_scale = 2.0**15 if cfg.dtype == "float16" else 1.0  # keeps small float16 gradients above 0
-    # FSDP, TP, PP: rank 0 picks the checkpoint, so that all read their pieces of the same one.
-    checkpoint = {} if cfg.autotuner_benchmark else from_rank_0(lambda: run.open(partial(_find_checkpoint, cfg)))
+    # The run counts the steps, and keeps the folder and the log.
+    steps_per_epoch = sum(dataset.sizes) / cfg.global_batch_size
+    run = common.Run(cfg, tokenizer, dataset.fingerprint, steps_per_epoch, val_tokens.fingerprint)
+    common.check_ranks_agree(from_all_ranks(run.must_agree))
+    checkpoint = from_rank_0(run.open)  # FSDP, TP, PP: rank 0 picks it, so that all read their pieces of the same one
+
+    model = build_model(cfg, mesh, device, start)
+    optimizer = common.adamw(cfg, model.parameters())
+    passes = Passes(model, cfg, mesh, device)
+    loss_scale = _first_loss_scale(cfg, checkpoint)  # In float16 it keeps small gradients above 0. Otherwise it is 1.
     if checkpoint:
         load_shards(training_state(model, optimizer), checkpoint)
-        dataset.taken, loss_scale = checkpoint["taken"], checkpoint["loss_scale"] if cfg.dtype == "float16" else 1.0
+        dataset.taken = checkpoint["taken"]
 
-    def train_step(inputs: Tensor, targets: Tensor, tokens_in_batch: int, lr: float) -> Tensor:
-        nonlocal loss_scale
-        model.zero_grad()
-        # FSDP divides by the number of data ranks; we want the mean over the global batch's tokens.
-        loss_sum = passes(inputs, targets, weight=loss_scale * data_ranks(mesh) / tokens_in_batch)
-        norm = gradient_norm(optimizer, mesh) / loss_scale
-        clipping = ((cfg.grad_clip or math.inf) / (norm + 1e-6)).clamp(max=1)
-        factor = clipping / loss_scale
-        if cfg.dtype == "float16":  # The norm is global, so all ranks skip an overflow together.
-            if not norm.isfinite():
-                loss_scale /= 2
-                return loss_sum
-            loss_scale *= 2 if run.step % 2000 == 0 else 1
-        for p in model.parameters():
-            local(p.grad).mul_(factor)
-        common.set_lr(optimizer, lr)
-        optimizer.step()  # FSDP, TP, PP: each rank updates the pieces that it holds
-        return loss_sum
+    about_the_data = common.describe_data(cfg, dataset.tokens, val_tokens)
+    run.start(checkpoint, device, mesh.size(), count_parameters(cfg), about_the_data, flops_per_token(cfg))
+    _print_layout(passes)
+    common.print_beginnings(tokenizer, training=dataset.tokens, validation=val_tokens, test=test_tokens)
+    validate = partial(evaluate_model, passes, val_tokens, tokenizer, cfg.eval_limit(cfg.eval_iters, layout.data_ranks))
+    if cfg.do_eval and run.evaluates_first:
+        run.log_eval(validate())
 
-    flops = 6 * parameters + 12 * cfg.n_layers * cfg.n_heads * cfg.head_dim * cfg.seq_len
-    flops -= 0 if cfg.tie_head else 6 * cfg.padded_vocab_size * cfg.emb_dim  # looking up costs nothing
-    run.start(checkpoint, device, mesh.size(), parameters, common.describe_data(cfg, dataset.tokens, val_tokens), flops)
-    _print_layout(model, mesh)
-    _print_beginnings(tokenizer, training=dataset.tokens, validation=val_tokens, test=test_tokens)
-    tokens_in_batch = cfg.global_batch_size * cfg.seq_len
-    eval_limit = cfg.eval_iters * tokens_in_batch or cfg.eval_tokens
-    # TP: ranks that hold the same activations must drop the same ones. All others need their own masks.
-    dropout_rank = dist.get_rank() // (1 if cfg.sequence_parallel else mesh["tp"].size())
-    run.last_step = run.last_step if cfg.do_train else run.step
-
-    for inputs, targets in run.steps(create_dataloader(dataset, cfg, run.step, mesh)):
+    n_tokens = cfg.global_batch_size * cfg.seq_len  # The stream is endless, so every batch is full.
+    for inputs, targets in run.steps(create_dataloader(dataset, cfg, run.step, mesh)):  # counts run.step, from 1
         model.train()
-        common.seed_step(cfg.seed, run.step, dropout_rank)
+        model.zero_grad()
+        common.seed_step(cfg.seed, run.step, layout.dropout_rank(cfg))
+        [stop_votes] = sum_over_ranks(run.wants_to_stop)  # FSDP, TP, CP, PP: if one rank is told to stop, all do
+        run.count_tokens(n_tokens)
+
+        # FSDP adds up the gradients and divides by their number. Undo that, for the mean over the batch's tokens.
+        loss_sum = passes(inputs, targets, weight=loss_scale * layout.gradient_ranks / n_tokens)
         lr = common.learning_rate(cfg, run.step, cfg.decay_steps)
-        loss_sum = train_step(inputs, targets, tokens_in_batch, lr)
-        run.tokens_seen += tokens_in_batch
-        stopping = sum_over_ranks(run.wants_to_stop)[0] > 0  # FSDP, TP, PP: all stop if one is told to
+        grad_norm = clip_and_step(model, optimizer, lr, loss_scale, cfg, mesh)
+        loss_scale = _next_loss_scale(cfg, loss_scale, grad_norm, run.step)
 
         if run.due(cfg.log_interval):
-            run.log_train(sum_over_ranks(loss_sum)[0] / tokens_in_batch, lr)  # FSDP: the whole batch's loss
-        if run.due(cfg.eval_interval) and cfg.do_eval:
-            with run.paused():
-                run.log_eval(evaluate_model(passes, val_tokens, tokenizer, eval_limit))
-        if (run.due(cfg.save_interval) or stopping) and not run.dry:
-            with run.paused():
-                more = dict(taken=dataset.taken, loss_scale=loss_scale, resumed_from=cfg.resume_from_checkpoint)
-                save_checkpoint(run, training_state(model, optimizer), **more)
-        if stopping:
+            [total_loss] = sum_over_ranks(loss_sum)  # FSDP, CP: the whole batch's
+            run.log_train(total_loss / n_tokens, lr, grad_norm)
+        if cfg.do_eval and run.due(cfg.eval_interval):
+            with run.paused():  # the clock, that is
+                run.log_eval(validate())
+        elif cfg.do_eval and run.due(cfg.save_interval):
+            with run.paused():  # Score every checkpoint, so that the best can be kept.
+                run.note_score(validate())
+        if (run.due(cfg.save_interval) or stop_votes) and not run.dry:
+            with run.paused():  # FSDP, TP, PP: each rank saves the pieces that it holds
+                save_checkpoint(run, training_state(model, optimizer), taken=dataset.taken, loss_scale=loss_scale)
+        if stop_votes:
             break
 
-    if cfg.do_train and not run.is_over:
+    if run.is_over or not cfg.do_train:
+        _finish(run, passes, tokenizer, val_tokens, test_tokens)
+    else:
         run.finish(None)
-        return
-    final, test = {}, {}
-    if cfg.do_eval:
-        final = evaluate_model(passes, val_tokens, tokenizer, cfg.eval_iters * tokens_in_batch or 16 * cfg.eval_tokens)
-    if cfg.do_predict:
-        test = evaluate_model(passes, test_tokens, tokenizer, cfg.test_iters * tokens_in_batch or 16 * cfg.eval_tokens)
-        common.say(f"test {common.describe(test)}")
-    if not run.dry:
-        export(model, tokenizer, cfg, mesh)  # FSDP, TP, PP: all ranks take part, as each holds only pieces
-    run.finish(final, **({"test_loss": test["loss"], "test_bpb": test["bits_per_byte"]} if test else {}))
 
 
 #####################################
-# Weights in and out
+# The command line
+#####################################
+
+
+def main() -> None:
+    try:
+        with common.plain_errors():
+            distributed_setup()  # First of all: once ranks are connected, one that fails leaves no other waiting.
+            cfg = Config.parse(__doc__, gather=from_all_ranks)  # All learn whether there is a run to resume.
+            if cfg.has_nothing_to_do:
+                cfg.say_finished()
+            else:
+                _run_command(cfg)
+            dist.barrier()  # Wait for rank 0 to finish writing.
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _run_command(cfg: Config) -> None:
+    if cfg.command in _FOR_ONE_PROCESS and _world_size() > 1:
+        raise UserError(f"{cfg.command} is a job for one process. Run it with plain python.")
+    # RANK numbers all processes, and LOCAL_RANK those on this machine. The latter picks the GPU.
+    local_rank = int(os.getenv("LOCAL_RANK", "0"))
+    local_size = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    device = common.pick_device(cfg, local_rank, local_size)
+    if cfg.command == "prepare":
+        prepare(cfg)
+        return
+
+    with common.roll_call(from_all_ranks, "fetching the model"):
+        folder, tokenizer = read_model_config(cfg)
+    common.can_compile(cfg, device)
+    mesh = create_mesh(cfg, device)
+    if cfg.command == "train":
+        train(folder, tokenizer, cfg, device, mesh)
+    elif cfg.command == "eval":
+        with common.roll_call(from_all_ranks, "reading the data"):
+            tokens = common.load_eval_tokens(cfg, tokenizer)
+        passes = Passes(build_model(cfg, mesh, device, folder), cfg, mesh, device)
+        common.say(json.dumps(evaluate_model(passes, tokens, tokenizer)))
+    elif cfg.command == "sample":
+        common.print_sample(cfg, tokenizer, generate, build_model(cfg, mesh, device, folder))
+    else:
+        target = common.export_target(cfg.to, cfg)
+        if not _is_still_a_llama(cfg):
+            raise UserError(f"{_EDITED}. Undo the change, or share the run's folder together with your script.")
+        export(build_model(cfg, mesh, device, folder), tokenizer, cfg, mesh, target)
+        common.say(str(target))
+
+
+def load(source: str | Path, **settings: Any) -> tuple[Llama, common.Tokenizer]:
+    """For use from Python: a run, checkpoint, folder or Hub name. `settings` are flags, as in tokenizer="bytes"."""
+    cfg = Config.for_loading(source, **settings)
+    folder, tokenizer = read_model_config(cfg)
+    with torch.device("meta"):
+        model = Llama(cfg)
+    materialize(model, cfg, torch.device("cpu"), folder)
+    return model.eval(), tokenizer
+
+
+#####################################
+# Appendix: presets and derived settings
+#####################################
+
+# fmt: off
+_SMALL = dict(split="949,50,1", vocab_size=2048, emb_dim=64, n_heads=4, n_layers=2, seq_len=64, min_lr=0.0,
+              warmup_ratio=0.03, lr_schedule="trapezoid")
+Config.PRESETS = {
+    "llama-small": dict(split="949,50,1", n_kv_heads=4, batch_size=16, max_steps=2000, warmup_ratio=0.02),
+    "finetune":    dict(split="949,50,1", seq_len=256, global_batch_size=8, batch_size=2, max_steps=100, lr=1e-4,
+                        warmup_ratio=0.05, log_interval=10, eval_interval=50),
+    "laptop":      dict(_SMALL, max_steps=800, lr=8e-3, eval_interval=200),
+}
+# fmt: on
+_FOR_ONE_PROCESS = ("sample", "export", "prepare")
+_DEGREES = ("tensor_parallel_degree", "sep_parallel_degree", "context_parallel_degree", "pipeline_parallel_degree")
+_VOCABULARY_MULTIPLE = 128  # suits GPUs, and splits evenly under TP
+_STEPS_PER_DOUBLING = 2000  # of float16's loss scale
+
+
+def _work_out_the_rest(cfg: Config) -> None:
+    """The derived settings. It is safe to repeat: each follows its source, unless it was chosen."""
+    cfg.derive("head_dim", cfg.emb_dim // cfg.n_heads)
+    cfg.derive("n_kv_heads", cfg.n_heads if cfg.n_heads % 2 else cfg.n_heads // 2)
+    cfg.derive("ff_dim", common.round_up(math.ceil(cfg.emb_dim * 8 / 3), 64))
+    cfg.derive("padded_vocab_size", common.round_up(common.expected_vocab_size(cfg), _VOCABULARY_MULTIPLE))
+    cfg.derive("context_length", cfg.seq_len)
+    if cfg.command != "train":
+        cfg.override("compile", False)
+    if cfg.command in _FOR_ONE_PROCESS:  # They may be given the config that the run was trained with.
+        cfg.override("sharding_parallel_degree", 0)
+        for name in _DEGREES:
+            cfg.override(name, 1)
+
+
+def _check_shape(cfg: Config) -> None:
+    if "head_dim" in cfg.derived:
+        common.check_divides(cfg, "n_heads", "emb_dim")
+    common.check_divides(cfg, "n_kv_heads", "n_heads")
+    if cfg.head_dim % 2:
+        raise UserError(
+            f"rotary positions need heads of even width, not {cfg.head_dim}. Change --emb-dim or --n-heads."
+        )
+    if cfg.sliding_window and not _FAMILIES[cfg.family].may_slide:
+        raise UserError(f"--family {cfg.family} has no --sliding-window. Choose --family mistral.")
+    if cfg.full_attention_layers and not cfg.family.startswith("qwen"):
+        raise UserError(f"--family {cfg.family} has no --full-attention-layers. Choose --family qwen2 or qwen3.")
+    if not set(cfg.no_recompute_layers) <= {str(i) for i in range(cfg.n_layers)}:
+        raise UserError(f"--no_recompute_layers takes layers from 0 to {cfg.n_layers - 1}, with spaces between them.")
+
+
+def choose_layout(cfg: Config, ranks: int) -> Layout:
+    """That of --sharding and the degrees on so many ranks, with the batch sizes that follow from it."""
+    layout = checked_layout(cfg, ranks)
+    cfg.settle_global_batch(layout.data_ranks)
+    if cfg.command == "train":
+        _leave_a_micro_batch_for_each_stage(cfg, layout)
+        remedy = "Start more ranks, with --sharding stage3 and --recompute; scripts/plan.py lists what fits."
+        remedy += " Or lower --emb-dim, --n-layers or --seq-len."
+        common.fit_batch_size(cfg, partial(estimate_memory, cfg, layout), layout.data_ranks, remedy)
+    if cfg.device == "cpu" and ranks > 1:  # Keeping freed memory is faster, and would undo what sharding saves.
+        whole_model = common.Memory.of_parameters(count_parameters(cfg)).total
+        common.set_allocator(spare_memory=whole_model > common.memory_per_rank(cfg) / 4)
+    return layout
+
+
+def checked_layout(cfg: Config, ranks: int) -> Layout:
+    """Refuse an impossible layout, with what would work."""
+    together = math.prod(getattr(cfg, name) for name in _DEGREES)  # ranks that work on the same windows
+    if ranks % together:
+        degrees = " x ".join(f"--{name} {getattr(cfg, name)}" for name in _DEGREES if getattr(cfg, name) > 1)
+        raise UserError(f"{degrees} needs a multiple of {together} ranks, not {ranks}. Start that many.")
+    shares = ranks // together
+    shards = 1 if cfg.sharding in ("", "none") else cfg.sharding_parallel_degree or shares
+    if shares % shards:
+        raise UserError(f"--sharding_parallel_degree {shards} doesn't divide {shares} data ranks. Use {shares}.")
+    layout = Layout(
+        pp=cfg.pipeline_parallel_degree,
+        replicate=shares // shards,
+        shard=shards,
+        ring=cfg.context_parallel_degree,
+        sep=cfg.sep_parallel_degree,
+        tp=cfg.tensor_parallel_degree,
+    )
+    divisible = math.gcd(cfg.n_kv_heads, cfg.ff_dim, cfg.padded_vocab_size)
+    if divisible % layout.tp:
+        raise UserError(
+            f"--tensor_parallel_degree {layout.tp} must divide {cfg.n_heads} heads, {cfg.n_kv_heads} key-value heads, "
+            f"a feed-forward of {cfg.ff_dim} and a vocabulary of {cfg.padded_vocab_size}. {_divisors(divisible)}"
+        )
+    if _stage_count(cfg) > cfg.n_layers:
+        raise UserError(
+            f"{cfg.n_layers} layers can't fill {_stage_count(cfg)} stages. "
+            f"Keep --pipeline_parallel_degree x --virtual_pp_degree to {cfg.n_layers} or less."
+        )
+    _check_context_parallelism(cfg, layout)
+    return layout
+
+
+def _divisors(number: int) -> str:
+    return f"These work: {', '.join(str(n) for n in range(1, number + 1) if number % n == 0)}."
+
+
+def _check_context_parallelism(cfg: Config, layout: Layout) -> None:
+    heads = cfg.n_heads // layout.tp
+    if heads % layout.sep:
+        raise UserError(f"--sep_parallel_degree {layout.sep} must divide a rank's {heads} heads. {_divisors(heads)}")
+    pieces = layout.context_ranks * (layout.tp if cfg.sequence_parallel else 1)
+    if layout.ring > 1:
+        pieces = math.lcm(pieces, 2 * layout.ring)
+    if cfg.seq_len % pieces:
+        raise UserError(f"this layout cuts a window into {pieces} equal pieces. Make --seq-len a multiple of that.")
+    instead = "Use --sep_parallel_degree in place of --context_parallel_degree."
+    if layout.ring > 1 and cfg.attention_drop_rate and cfg.command == "train":
+        raise UserError(f"ring attention can't do --attention-drop-rate (attention_dropout). {instead}")
+    if layout.ring > 1 and 0 < cfg.sliding_window < cfg.seq_len and cfg.full_attention_layers < cfg.n_layers:
+        raise UserError(f"ring attention can't do a --sliding-window (sliding_window) within --seq-len. {instead}")
+
+
+def _leave_a_micro_batch_for_each_stage(cfg: Config, layout: Layout) -> None:
+    if layout.pp == 1:
+        return
+    share = math.ceil(cfg.global_batch_size / layout.data_ranks)
+    largest = max(share // layout.pp, 1)
+    if "batch_size" not in cfg.given:
+        cfg.override("batch_size", min(cfg.batch_size, largest))
+    passes = math.ceil(share / cfg.batch_size)
+    if passes < layout.pp:
+        smallest = max(cfg.global_batch_size, layout.data_ranks * layout.pp)
+        raise UserError(
+            f"{layout.pp} pipeline stages need as many micro-batches, and there are {passes}. "
+            f"Use --batch-size {largest} with a --global-batch-size of {smallest} or more."
+        )
+
+
+def micro_batches(passes: int, cfg: Config) -> int:
+    """PP: the interleaved schedule takes them in equal rounds. Where they don't divide so, empty ones are added."""
+    while cfg.virtual_pp_degree > 1 and passes % max(passes // cfg.pipeline_parallel_degree, 1):
+        passes += 1
+    return passes
+
+
+def _first_loss_scale(cfg: Config, checkpoint: dict[str, Any]) -> float:
+    if cfg.dtype != "float16":
+        return 1.0
+    if checkpoint and checkpoint["settings"]["dtype"] == "float16":
+        return checkpoint["loss_scale"]
+    return cfg.scale_loss
+
+
+def _next_loss_scale(cfg: Config, loss_scale: float, grad_norm: Tensor, step: int) -> float:
+    if cfg.dtype != "float16":
+        return 1.0
+    if not grad_norm.isfinite():
+        return loss_scale / 2
+    return loss_scale if step % _STEPS_PER_DOUBLING else 2 * loss_scale
+
+
+#####################################
+# Appendix: sizes and memory
+#####################################
+
+
+def block_parameters(cfg: Config) -> int:
+    family = _FAMILIES[cfg.family]
+    attention = 2 * (cfg.n_heads + cfg.n_kv_heads) * cfg.head_dim * cfg.emb_dim
+    if family.qkv_bias:
+        attention += (cfg.n_heads + 2 * cfg.n_kv_heads) * cfg.head_dim
+    if family.qk_norm:
+        attention += 2 * cfg.head_dim
+    feed_forward = 3 * cfg.ff_dim * cfg.emb_dim
+    norms = 2 * cfg.emb_dim
+    return attention + feed_forward + norms
+
+
+def count_parameters(cfg: Config) -> int:
+    """Of the whole model, worked out from its shape."""
+    tables = 1 if cfg.tie_head else 2
+    return cfg.n_layers * block_parameters(cfg) + (tables * cfg.padded_vocab_size + 1) * cfg.emb_dim
+
+
+def flops_per_token(cfg: Config) -> int:
+    """2 per parameter forward and 4 backward, with attention's two products. Looking up an embedding costs nothing."""
+    attention = 2 * cfg.n_heads * cfg.head_dim * cfg.seq_len
+    return 6 * (cfg.n_layers * (block_parameters(cfg) + attention) + cfg.padded_vocab_size * cfg.emb_dim)
+
+
+def estimate_memory(cfg: Config, layout: Layout, samples: int) -> common.Memory:
+    """Of the fullest rank, with so many windows in a pass."""
+    ranks_per_stage = math.prod(layout.shape) // layout.pp
+    ends = [replace(layout, rank=0), replace(layout, rank=(layout.pp - 1) * ranks_per_stage)]
+    return max((_memory_of_a_rank(cfg, end, samples) for end in ends), key=lambda memory: memory.total)
+
+
+def _memory_of_a_rank(cfg: Config, layout: Layout, samples: int) -> common.Memory:
+    stages = layout.stages(cfg)
+    layers = [i for i in range(cfg.n_layers) if stage_of(f"layers.{i}", cfg) in stages]
+    has_head = stage_of("lm_head", cfg) in stages
+    tables = 2 if layout.pp == 1 and not cfg.tie_head else 1
+    passes = math.ceil(cfg.global_batch_size / (layout.data_ranks * samples))
+    tokens = samples * cfg.seq_len / layout.context_ranks
+
+    # PP: a stage holds the activations of each micro-batch until its backward comes back from the last stage.
+    in_flight = float(layout.pp - layout.place("pp"))
+    if len(stages) > 1:
+        in_flight = (2 * in_flight - 1 + (len(stages) - 1) * layout.pp) / len(stages)
+    in_flight = min(in_flight, passes)
+    shortcut = tokens * cfg.emb_dim * _shortcut_dtype(cfg, layout).itemsize
+    if cfg.sequence_parallel:
+        shortcut /= layout.tp
+    block = tokens * _activation_bytes_per_token(cfg, layout)
+    redone = [i for i in layers if cfg.recompute and str(i) not in cfg.no_recompute_layers]
+    activations = in_flight * ((len(layers) - len(redone)) * block + len(redone) * shortcut)
+    activations += block if redone else 0
+    activations += 4 * shortcut  # around the last norm, and gradients on their way
+    if layout.pp > 1:
+        activations += 2 * passes * len(stages) * shortcut  # PyTorch keeps a buffer for each that is received
+
+    logits = 0.0
+    if has_head:
+        logits = common.loss_bytes(cfg, tokens, cfg.padded_vocab_size // layout.tp, cfg.emb_dim, layout.tp == 1)
+    return common.sharded_memory(
+        cfg,
+        blocks=[block_parameters(cfg) / layout.tp] * len(layers),
+        rest=tables * cfg.padded_vocab_size * cfg.emb_dim / layout.tp,
+        shards=layout.shard * layout.context_ranks,
+        stage=_stage_in_effect(cfg, layout),
+        passes=passes,
+        activations=activations,
+        logits=logits,
+    )
+
+
+def _stage_in_effect(cfg: Config, layout: Layout) -> int:
+    """ZeRO's, or 0 without FSDP. In a pipeline, PyTorch keeps weights and gradients whole for the step."""
+    if layout.gradient_ranks == 1:
+        return 0
+    return 1 if layout.pp > 1 else {"stage1": 1, "stage2": 2}.get(cfg.sharding, 3)
+
+
+def _activation_bytes_per_token(cfg: Config, layout: Layout) -> float:
+    """What one block keeps for backward."""
+    size = common.number_bytes(cfg)
+    on_cpu = not cfg.device.startswith("cuda")
+    queries = cfg.n_heads * cfg.head_dim
+    keys = cfg.n_kv_heads * cfg.head_dim if on_cpu else queries
+    keys = max(keys, layout.sep * layout.tp * cfg.head_dim)
+
+    norms: float = 2 * cfg.emb_dim * _shortcut_dtype(cfg, layout).itemsize  # their inputs
+    if on_cpu:
+        norms = 2 * cfg.emb_dim * 8  # A CPU's norm is not fused: it keeps two tensors in float32.
+    if cfg.drop_rate:
+        norms += 2 * cfg.emb_dim * (4 if on_cpu else 1)
+    if cfg.sequence_parallel:
+        norms /= layout.tp
+    branch_inputs = 2 * cfg.emb_dim * size
+    attention = (2 * queries + 2 * keys) * size  # q, k, v and the result
+    if layout.sep > 1:
+        attention += queries * size  # the result again, traded back
+    if _FAMILIES[cfg.family].qk_norm:
+        attention += (cfg.n_heads + cfg.n_kv_heads) * cfg.head_dim * (8 if on_cpu else size)
+    if on_cpu and cfg.attention_drop_rate:  # With dropout, a CPU's attention keeps all its weights, three times.
+        attention += 3 * 4 * cfg.n_heads * cfg.seq_len
+    feed_forward = (3 if cfg.compile else 4) * cfg.ff_dim * size  # gate, its SiLU, up, and their product
+    return norms + branch_inputs + (attention + feed_forward) / layout.tp
+
+
+#####################################
+# Appendix: details of the set-up
+#####################################
+
+
+def _where_to_meet() -> dict[str, Any]:
+    """Ranks find each other through a key-value store, which torchrun keeps at MASTER_ADDR."""
+    if "RANK" in os.environ:
+        store, rank, world_size = next(dist.rendezvous("env://"))
+        # Under a new name on each start, or a restart would find the addresses of dead ranks.
+        store = dist.PrefixStore(common.attempt_name(store, rank, world_size), store)
+        return {"store": store, "rank": rank, "world_size": world_size, "timeout": common.NO_TIMEOUT}
+    common.check_launcher(ranks=1, launcher="torchrun")
+    return {"store": dist.FileStore(common.scratch_file(), 1), "rank": 0, "world_size": 1}  # plain `python`
+
+
+_LOG_TOTAL_MULTIPLE = 32  # CUDA's kernel pads its rows to that.
+
+
+def _attend_to_block(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    """CP: attention, and the log of each softmax's denominator. Only PyTorch's inner kernels return that."""
+    if q.is_cpu:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal)
+    k, v = _repeat_heads(k, v, q.shape[1])
+    out, log_total, _, _ = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal)
+    return out, log_total[:, :, : q.shape[2]]
+
+
+def _gradients_of_block(
+    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, forward: tuple[Tensor, Tensor], causal: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """CP: one block's part of the gradients of q, k and v. `forward` has the results over all the keys."""
+    out, log_total = forward
+    if q.is_cpu:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return kernel(grad_out, q, k, v, out, log_total, 0.0, causal)
+    kernel = torch.ops.aten._scaled_dot_product_efficient_attention_backward
+    log_total = F.pad(log_total, (0, -q.shape[2] % _LOG_TOTAL_MULTIPLE)).contiguous()
+    out = out.transpose(1, 2).contiguous().transpose(1, 2)  # laid out as the forward kernel leaves it
+    no_seed = torch.zeros((), dtype=torch.long)
+    arguments = (*_repeat_heads(k, v, q.shape[1]), None, out, log_total, no_seed, no_seed, 0.0)
+    grad_q, grad_k, grad_v, _ = kernel(grad_out, q, *arguments, [True, True, True, False], causal)
+    by_shared_head = (k.shape[1], -1)
+    return grad_q, grad_k.unflatten(1, by_shared_head).sum(2), grad_v.unflatten(1, by_shared_head).sum(2)
+
+
+def _activation_shape(cfg: Config, layout: Layout, batch: int) -> tuple[int, int, int]:
+    """PP: of what one stage sends to the next."""
+    tokens = cfg.seq_len // layout.context_ranks
+    return batch, tokens // layout.tp if cfg.sequence_parallel else tokens, cfg.emb_dim
+
+
+def _shortcut_dtype(cfg: Config, layout: Layout) -> torch.dtype:
+    """FSDP computes with half-precision copies of all weights. Autocast alone leaves the embedding in float32."""
+    return getattr(torch, cfg.dtype or "float32") if layout.gradient_ranks > 1 else torch.float32
+
+
+def _stage_examples(stage: Llama, cfg: Config, layout: Layout, batch: int, device: torch.device) -> list[Tensor]:
+    """PP: a stage's input and output. Without them PyTorch would run a trial pass, which draws dropout masks."""
+    shape = _activation_shape(cfg, layout, batch)
+    activations = torch.empty(shape, dtype=_shortcut_dtype(cfg, layout), device=device, requires_grad=True)
+    ids = torch.empty(batch, cfg.seq_len // layout.context_ranks, dtype=torch.long, device=device)
+    loss = torch.empty((), device=device, requires_grad=True)
+    return [ids if stage.embed_tokens else activations, loss if stage.lm_head else activations]
+
+
+def _print_layout(passes: Passes) -> None:
+    cfg = passes.cfg
+    layout = Layout.of(passes.mesh)
+    titles = {"pp": "pipeline", "replicate": "replica", "shard": "shard", "ring": "ring", "sep": "Ulysses", "tp": "TP"}
+    holdings = []
+    for stage in _stages_in(passes.model):
+        layers = list(stage.layers)
+        parts = [f"layers {layers[0]}-{layers[-1]}"]
+        if stage.embed_tokens:
+            parts.insert(0, "embedding")
+        if stage.lm_head:
+            parts.append("head")
+        holdings.append(f"[{' | '.join(parts)}]")
+    memory = common.Memory.of_parameters(sum(local(p).numel() for p in passes.model.parameters()))
+    places = "".join(f"{layout.place(axis) + 1}/{getattr(layout, axis)}".rjust(9) for axis in _AXES)
+    sizes = f"{memory.weights / 1e6:>9,.1f} MB{memory.optimizer / 1e6:>9,.1f} MB"
+    rows = from_all_ranks(f"  {layout.rank:>4}{places}{sizes}  {' '.join(holdings)}")
+    header = "".join(titles[axis].rjust(9) for axis in _AXES)
+    common.say("\n".join([f"  rank{header}     weights   optimizer  holds its part of", *rows]))
+    if passes._pipeline and cfg.do_train:
+        count, batch = my_share(np.arange(cfg.global_batch_size), cfg.batch_size, passes.mesh).shape
+        schedule = passes._pipeline.schedule(micro_batches(count, cfg), batch)
+        order = getattr(schedule, "pipeline_order", None) or schedule._get_pipeline_order()
+        common.say(_draw_schedule(order, _stage_count(cfg)))
+
+
+def _draw_schedule(order: dict[int, list[Any]], n_stages: int) -> str:
+    """PP: play PyTorch's order of actions through, as if each took one unit of time."""
+    waiting: dict[int, list[tuple[int, int, int]]] = {}
+    for rank, actions in order.items():
+        so_far: Counter[tuple[int, int]] = Counter()
+        waiting[rank] = []
+        for action in actions:
+            kind = action.computation_type.name if action else ""
+            if kind in ("FORWARD", "FULL_BACKWARD"):
+                key = (1 if kind == "FORWARD" else -1, action.stage_index)  # its direction, and its stage
+                so_far[key] += 1
+                waiting[rank].append((*key, so_far[key]))
+
+    done: set[tuple[int, int, int]] = set()
+    rows: dict[int, list[str]] = {rank: [] for rank in order}
+    while any(waiting.values()):
+        now = []
+        for rank, actions in waiting.items():
+            rows[rank].append(".")
+            direction, stage, number = actions[0] if actions else (0, 0, 0)
+            source = stage - direction
+            if actions and (not 0 <= source < n_stages or (direction, source, number) in done):
+                letter = "F" if direction > 0 else "B"
+                is_a_later_stage = stage // len(order) % 2
+                rows[rank][-1] = f"{letter.lower() if is_a_later_stage else letter}{number}"
+                now.append(actions.pop(0))
+        done.update(now)
+
+    widest = 36  # cells
+    idle = sum(row.count(".") for row in rows.values()) / sum(map(len, rows.values()))
+    legend = "; small letters are a rank's next stage" if n_stages > len(order) else ""
+    lines = [f"  schedule, {idle:.0%} idle (F forward, B backward, of micro-batch 1, 2, ...{legend})"]
+    for rank, row in rows.items():
+        cells = row if len(row) <= widest else [*row[: widest // 2], "~~~", *row[-widest // 2 :]]
+        lines.append(f"  {rank:>4}  " + " ".join(cell.ljust(2) for cell in cells))
+    return "\n".join(lines)
+
+
+#####################################
+# Appendix: sharded checkpoints
+#####################################
+
+
+def _weights_by_name(model: Any) -> dict[str, nn.Parameter]:
+    """FSDP, TP, PP: a parameter's name means the same in every layout. A tied head goes by the embedding's."""
+    weights = {}
+    for stage in _stages_in(model):
+        for name, p in stage.named_parameters():
+            is_tied = stage.cfg.tie_head and name == "lm_head.weight"
+            weights["embed_tokens.weight" if is_tied else name] = p
+    return weights
+
+
+def training_state(model: Llama, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    weights = _weights_by_name(model)
+    for p in weights.values():
+        if not optimizer.state[p]:  # Loading fills in tensors that exist, and AdamW makes its own late.
+            step = torch.zeros((), device=p.device)
+            optimizer.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+    return {"model": weights, "optimizer": {name: optimizer.state[p] for name, p in weights.items()}}
+
+
+def save_checkpoint(run: common.Run, state: dict[str, Any], **more: Any) -> None:
+    """FSDP, TP, PP: each rank writes its pieces into step_N/. Then rank 0 writes step_N.pt, which makes them count."""
+    [broken] = sum_over_ranks(sum(not local(p).isfinite().all() for p in state["model"].values()))
+    run.check_finite(not broken)
+    folder = common.begin_sharded_checkpoint(run)
+    dist.barrier()
+    try:
+        dcp.save(state, checkpoint_id=folder)
+    except dcp.CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        raise UserError(f"cannot write {folder}: {cause}. Check the disk's free space.") from None
+    common.end_sharded_checkpoint(run, from_all_ranks, **more)
+
+
+def load_shards(state: dict[str, Any], saved: dict[str, Any]) -> None:
+    """FSDP, TP, PP: each rank reads the pieces that it needs now, whichever ranks wrote them."""
+    folder = common.folder_of_shards(saved, from_all_ranks)
+    try:
+        with common.no_warning_of_one_process():
+            dcp.load(state, checkpoint_id=folder, no_dist=_world_size() == 1)
+    except dcp.CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        raise UserError(f"{folder} doesn't fit the model: {cause} Check any change to the model's code.") from None
+
+
+def _finish(
+    run: common.Run, passes: Passes, tokenizer: common.Tokenizer, val_tokens: common.Tokens, test_tokens: common.Tokens
+) -> None:
+    """The final scores, and the model as a Hugging Face folder."""
+    cfg = passes.cfg
+    shares = Layout.of(passes.mesh).data_ranks
+    final = {}
+    if cfg.do_eval:
+        final = evaluate_model(passes, val_tokens, tokenizer, cfg.eval_limit(cfg.eval_iters, shares, final=True))
+    more = {}
+    if cfg.do_predict and len(test_tokens) > 1:
+        test = evaluate_model(passes, test_tokens, tokenizer, cfg.eval_limit(cfg.test_iters, shares, final=True))
+        common.say(f"test {common.describe(test)}")
+        more = {"test_loss": test["loss"], "test_bpb": test["bits_per_byte"]}
+    if not run.dry:
+        export(passes.model, tokenizer, cfg, passes.mesh)  # FSDP, TP, PP: all ranks take part, as each holds pieces
+        if not _is_still_a_llama(cfg):
+            common.notice(f"{_EDITED}. Open {run.folder / 'model'} only with this script.", "warning")
+    run.finish(final, **more)
+
+
+#####################################
+# Appendix: Hugging Face's weights, in and out
 #####################################
 
 _HUGGING_FACE_KEYS = {
@@ -887,7 +1545,28 @@ _HUGGING_FACE_KEYS = {
     "rope_theta": "rope_theta",
     "norm_eps": "rms_norm_eps",
     "context_length": "max_position_embeddings",
+    "attention_drop_rate": "attention_dropout",
 }
+# What transformers takes where a config is silent.
+_SILENT = {"rope_theta": 10_000.0, "rms_norm_eps": 1e-6, "tie_word_embeddings": False, "attention_dropout": 0.0}
+_SILENT_QWEN = dict(max_position_embeddings=32_768, num_key_value_heads=32, sliding_window=4096, max_window_layers=28)
+_SILENT_BY_FAMILY: dict[str, dict[str, Any]] = {
+    "llama": dict(max_position_embeddings=2048),
+    "mistral": dict(max_position_embeddings=131_072, num_key_value_heads=8, sliding_window=4096),
+    "qwen2": _SILENT_QWEN,
+    "qwen3": dict(_SILENT_QWEN, head_dim=128),
+}
+# Keys that change the arithmetic, each with the one value that this script computes.
+_PLAIN = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "partial_rotary_factor": 1.0,
+    "quantization_config": None,
+    "rope_type": "default",
+}
+_WITH_EXPERTS = ("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v2", "deepseek_v3")
+_EDITED = "the model's code no longer computes what its family's does in transformers"
 
 
 def _hugging_face_name(name: str) -> str:
@@ -895,186 +1574,185 @@ def _hugging_face_name(name: str) -> str:
 
 
 def _shape_from_hugging_face(about: dict[str, Any], source: str) -> dict[str, Any]:
-    rope = about.get("rope_parameters") or about.get("rope_scaling") or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    plain = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
-    found = plain | {"model_type": None} | about | {"rope_type": "default" if kind == "llama3" else kind}
-    for key, ours in (plain | {"rope_type": "default"}).items():
-        if found[key] != ours:
-            raise UserError(f"{source} has {key} {found[key]}, which this script lacks. Choose a plain Llama.")
-    defaults = {"rope_theta": 10_000.0, "rms_norm_eps": 1e-6, "max_position_embeddings": 2048, "head_dim": 0}
-    defaults |= {"num_key_value_heads": about.get("num_attention_heads", 0), "tie_word_embeddings": False}
-    about = defaults | {key: value for key, value in (about | rope).items() if value is not None}
-    if missing := [key for key in _HUGGING_FACE_KEYS.values() if key not in about]:
+    family = about.get("model_type")
+    if family in _WITH_EXPERTS:
+        raise UserError(f"{source} has model_type {family}, a mixture of experts. Use moe_ep.py.")
+    Config.check_model_type(family, source)
+    rope = dict(about.get("rope_scaling") or about.get("rope_parameters") or {})
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    about = _SILENT | _SILENT_BY_FAMILY[str(family)] | about | rope
+    common.refuse_other_values(about | {"rope_type": rope_type.replace("llama3", "default")}, _PLAIN, source)
+
+    about["num_key_value_heads"] = about.get("num_key_value_heads") or about.get("num_attention_heads")
+    shape = {ours: about[theirs] for ours, theirs in _HUGGING_FACE_KEYS.items() if about.get(theirs) is not None}
+    missing = [theirs for ours, theirs in _HUGGING_FACE_KEYS.items() if ours not in shape and ours != "head_dim"]
+    if missing:
         raise UserError(f"the config of {source} lacks {', '.join(missing)}. Add that.")
-    scaling = json.dumps({key: rope[key] for key in sorted(rope) if key != "rope_theta"}) if kind == "llama3" else ""
-    shape = {ours: about[theirs] for ours, theirs in _HUGGING_FACE_KEYS.items() if ours != "head_dim" or about[ours]}
-    return shape | {"rope_scaling": scaling}
+    rope.pop("rope_theta", None)
+    shape["rope_scaling"] = json.dumps(rope, sort_keys=True) if rope_type == "llama3" else ""
+    return shape | {"family": family} | _window_from_hugging_face(about, source)
+
+
+def _window_from_hugging_face(about: dict[str, Any], source: str) -> dict[str, int]:
+    window = about.get("sliding_window") or 0
+    if about["model_type"] == "mistral":
+        if set(about.get("layer_types") or ()) - {"sliding_attention" if window else "full_attention"}:
+            raise UserError(f"{source} has layer_types that this script lacks: a Mistral's layers must be alike.")
+        return {"sliding_window": window, "full_attention_layers": 0}
+    if about["model_type"] == "llama" or not about.get("use_sliding_window") or not window:
+        return {"sliding_window": 0, "full_attention_layers": 0}
+    kinds = about.get("layer_types")
+    if kinds and kinds != sorted(kinds):
+        raise UserError(f"{source} has layer_types that this script lacks: those with full attention must come first.")
+    full = kinds.count("full_attention") if kinds else about["max_window_layers"]
+    return {"sliding_window": window, "full_attention_layers": full}
+
+
+def _hugging_face_config(cfg: Config) -> dict[str, Any]:
+    about = {theirs: getattr(cfg, ours) for ours, theirs in _HUGGING_FACE_KEYS.items()}
+    about["model_type"] = cfg.family
+    about["architectures"] = [_FAMILIES[cfg.family].architecture]
+    about["hidden_act"] = "silu"
+    about["rope_scaling"] = json.loads(cfg.rope_scaling or "null")
+    if _FAMILIES[cfg.family].may_slide:
+        about["sliding_window"] = cfg.sliding_window or None
+    if cfg.family.startswith("qwen"):
+        about["use_sliding_window"] = bool(cfg.sliding_window)
+        about["max_window_layers"] = cfg.full_attention_layers
+    return about
 
 
 def read_model_config(cfg: Config) -> tuple[Path | None, common.Tokenizer]:
-    """Settle the model's shape in `cfg`. Returns the folder of the weights to start from, and the tokenizer."""
-    named = cfg.model_name_or_path if cfg.model_name_or_path not in cfg.PRESETS else ""
-    if cfg.command != "train" and "out_dir" in cfg.given and common.checkpoints(Path(cfg.out_dir)):
-        named = ""  # One config serves train and sample. It then means the run, not the model that it began from.
-    source = named if named and not cfg.init_from else common.weights_source(cfg)
-    with_weights = bool(cfg.continue_training or cfg.init_from or cfg.command != "train")
-    if with_weights and not source:
-        raise UserError("--continue_training needs weights. Name them with --model_name_or_path.")
-    folder = beside = None
-    if source:
-        weight_files = ["model*.safetensors"] if with_weights and not cfg.stored else []
-        path = common.locate(source, cfg, ["config.json", *common.TOKENIZER_FILES, *weight_files])
-        folder = beside = path if path.is_dir() else path.parent
-        about = common.read_config(path / "config.json" if path.is_dir() else path)
-        if "script" in about:
-            about, beside = common.run_settings(folder, cfg.SCRIPT), folder / "tokenizer"
-            shape = {name: about[name] for name in [*_HUGGING_FACE_KEYS, "rope_scaling"]}
-        else:
-            shape = _shape_from_hugging_face(about, source)
-        # Flags reshape a new model freely. Weights allow only fewer layers, and another context.
-        free = {"n_layers", "context_length"} if with_weights else set(shape)
-        cfg.adopt(source, **{name: value for name, value in shape.items() if name not in free & cfg.given})
-        if "seq_len" not in cfg.given:
-            cfg.seq_len = min(cfg.seq_len if cfg.command == "train" else about.get("seq_len", 1024), cfg.context_length)
-        if "vocab_size" not in cfg.given:
-            cfg.vocab_size = min(max(cfg.padded_vocab_size, 257), 50_257)
-    elif cfg.input_dir and "vocab_size" not in cfg.given:
-        cfg.vocab_size = 0  # Ready token files use the whole vocabulary, whatever the preset's.
-    tokenizer = common.load_tokenizer(cfg, beside)
+    """Let `cfg` adopt the shape of the model that it names. Returns the weights to start from, and the tokenizer."""
+    source, with_weights = cfg.model_source()
+    saved = common.find_model(source, cfg, with_weights) if source else None
+    if saved:
+        _adopt_shape(cfg, saved, source, with_weights)
+    tokenizer = common.load_tokenizer(cfg, saved.tokenizer_folder if saved else None)
 
-    if not with_weights:  # A multiple of 128 suits GPUs, and splits evenly under TP.
-        cfg.padded_vocab_size = 128 * math.ceil(max(cfg.padded_vocab_size, tokenizer.vocab_size) / 128)
-    elif tokenizer.vocab_size > cfg.padded_vocab_size:
+    if cfg.launch == "start" and not with_weights:
+        rows = max(cfg.padded_vocab_size, tokenizer.vocab_size)
+        cfg.padded_vocab_size = common.round_up(rows, _VOCABULARY_MULTIPLE)
+    if with_weights and tokenizer.vocab_size > cfg.padded_vocab_size:
         raise UserError(f"{source} has {cfg.padded_vocab_size} tokens, too few for {cfg.tokenizer}. Check --tokenizer.")
-    if not cfg.head_dim:
-        common.check_divides(cfg, "n_heads", "emb_dim")
-    cfg.head_dim = cfg.head_dim or cfg.emb_dim // cfg.n_heads
-    cfg.n_kv_heads = cfg.n_kv_heads or cfg.n_heads // math.gcd(cfg.n_heads, 2)
-    cfg.ff_dim = cfg.ff_dim or 64 * math.ceil(cfg.emb_dim / 24)
     cfg.context_length = max(cfg.context_length, cfg.seq_len)
-    common.check_divides(cfg, "n_kv_heads", "n_heads")
-    if cfg.head_dim % 2:
-        raise UserError(
-            f"rotary positions need heads of even width, not {cfg.head_dim}. Change --emb-dim or --n-heads."
-        )
-    return folder if with_weights else None, tokenizer
+    _check_shape(cfg)
+    return saved.path if saved and with_weights else None, tokenizer
 
 
-def _initial_weight(name: str, shape: torch.Size, cfg: Config, files: list[Path]) -> Tensor:
-    """One whole tensor, from `files` or drawn by its name: the same however the model is split."""
-    for path in files:
-        for saved in common.load_tensors(path, only=_hugging_face_name(name)).values():
-            if saved.shape != shape:
-                raise UserError(
-                    f"{name} is {tuple(saved.shape)} in {path} and {tuple(shape)} in the model. Check its config."
-                )
-            return saved.float()
-    if files:
-        raise UserError(f"{files[0].parent} has no tensor {name}. Check its files, and --num_hidden_layers.")
-    if len(shape) == 1:
-        return torch.ones(shape)
-    generator = torch.Generator().manual_seed(int(common.digest(cfg.seed, name)[:15], 16))
-    return torch.empty(shape).normal_(std=0.02, generator=generator)
+def _adopt_shape(cfg: Config, saved: common.SavedModel, source: str, with_weights: bool) -> None:
+    if saved.is_run:
+        names = [*_HUGGING_FACE_KEYS, "rope_scaling", "family", "sliding_window", "full_attention_layers"]
+        shape = {name: saved.about.get(name, getattr(Config, name)) for name in names}
+    else:
+        shape = _shape_from_hugging_face(saved.about, source)
+    # Flags reshape a new model freely. Weights allow only fewer layers, another context, and other dropout.
+    free = {"n_layers", "context_length", "attention_drop_rate"} if with_weights else set(shape) - {"family"}
+    cfg.adopt(source, **{name: value for name, value in shape.items() if name not in free & cfg.given})
+    if "seq_len" not in cfg.given:
+        wanted = cfg.seq_len if cfg.command == "train" else saved.about.get("seq_len", Config.seq_len)
+        cfg.adopt(source, seq_len=min(wanted, cfg.context_length))
+    common.vocabulary_for(cfg, cfg.padded_vocab_size)
 
 
 @torch.no_grad()
-def materialize(model: Llama, cfg: Config, device: torch.device, folder: Path | None) -> None:
+def materialize(model: Any, cfg: Config, device: torch.device, folder: Path | None) -> None:
     """FSDP, TP: give memory to this rank's pieces only, and fill them in one tensor at a time."""
-    model.to_empty(device=device)
-    model.tie_weights()
-    for buffer in model.buffers():
-        buffer.copy_(rotary_frequencies(cfg))
-    if folder and common.checkpoints(folder) and not (folder / "summary.json").exists():  # an unfinished run
-        saved = from_rank_0(lambda: common.newest_checkpoint(folder, _read_whole_checkpoint))
-        load_shards({"model": dict(model.named_parameters())}, saved)
+    for stage in _stages_in(model):
+        stage.to_empty(device=device)
+        stage.tie_weights()
+        for block in stage.layers.values():
+            block.self_attn.frequencies.copy_(rotary_frequencies(cfg))
+    weights = _weights_by_name(model)
+    if folder and common.load_latest_shards(folder, partial(load_shards, {"model": weights}), from_all_ranks):
         return
-    files = sorted([*folder.glob("model*.safetensors"), *folder.glob("model/model*.safetensors")]) if folder else []
-    if folder and not files:
-        raise UserError(f"{folder} has no model.safetensors. Save the weights in that format.")
-    for name, p in model.named_parameters():
-        weight = _initial_weight(name, p.shape, cfg, files).to(device)
+    saved = common.SavedTensors(folder) if folder else None
+    if saved is not None:
+        _refuse_unused_tensors(saved, cfg)
+    for name, p in weights.items():
+        weight = _initial_weight(name, p.shape, cfg, saved).to(device)
         if isinstance(p, DTensor):  # Every rank has made the same tensor, so it only needs to be cut.
             weight = distribute_tensor(weight, p.device_mesh, p.placements, src_data_rank=None)
         p.copy_(weight)
 
 
-@torch.no_grad()
-def export(model: Llama, tokenizer: common.Tokenizer, cfg: Config, mesh: DeviceMesh) -> None:
-    """Write a Hugging Face folder. Rank 0 receives the tensors one by one, and holds about 128 MiB of them."""
+def _initial_weight(name: str, shape: torch.Size, cfg: Config, saved: common.SavedTensors | None) -> Tensor:
+    if saved is not None:
+        return saved.read(_hugging_face_name(name), shape)
+    if name.endswith("bias"):
+        return torch.zeros(shape)
+    if len(shape) == 1:  # a norm's
+        return torch.ones(shape)
+    return common.random_weight(name, shape, cfg.seed)
+
+
+def _all_shapes(cfg: Config) -> dict[str, torch.Size]:
     with torch.device("meta"):
-        shapes = {name: p.shape for name, p in Llama(cfg).named_parameters()}
-    groups: list[list[str]] = [[]]
-    for name in shapes:
-        if sum(4 * shapes[held].numel() for held in groups[-1]) > 2**27:
-            groups.append([])
-        groups[-1].append(name)
-
-    folder, mine, index = Path(cfg.out_dir, "model"), dict(model.named_parameters()), {}
-    for number, names in enumerate(groups, start=1):
-        file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else "model.safetensors"
-        tensors = {}
-        for name in names:
-            # FSDP, TP: gather the pieces. PP: the stage that has the tensor sends it to the others.
-            tensor = whole(mine[name]) if name in mine else torch.empty(shapes[name], device=mesh.device_type)
-            if mesh["pp"].size() > 1:
-                dist.broadcast(tensor, group=mesh["pp"].get_group(), group_src=stage_of(name, cfg))
-            if dist.get_rank() == 0:
-                tensors[_hugging_face_name(name)], index[_hugging_face_name(name)] = tensor.cpu(), file
-        if dist.get_rank() == 0:
-            common.save_safetensors(folder / file, tensors)
-    if dist.get_rank() == 0:
-        if len(groups) > 1:
-            common.write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": index})
-        about = {theirs: getattr(cfg, ours) for ours, theirs in _HUGGING_FACE_KEYS.items()}
-        about |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
-        about |= {"rope_scaling": json.loads(cfg.rope_scaling or "null")}
-        common.write_hugging_face_config(folder, about, tokenizer)
+        return {name: p.shape for name, p in Llama(cfg).named_parameters()}
 
 
-#####################################
-# The command line
-#####################################
+def _refuse_unused_tensors(saved: common.SavedTensors, cfg: Config) -> None:
+    ours = set(map(_hugging_face_name, _all_shapes(cfg)))
+    for name in saved:
+        is_in_a_dropped_layer = name.startswith("model.layers.") and int(name.split(".")[2]) >= cfg.n_layers
+        is_a_copy = name.endswith("inv_freq") or (cfg.tie_head and name == "lm_head.weight")
+        if name not in ours and not is_in_a_dropped_layer and not is_a_copy:
+            raise UserError(f"{saved.path} has a tensor {name}, which a {cfg.family} model lacks. Check its config.")
 
 
-def prepare(cfg: Config) -> None:
-    """Tokenise --data into files that Megatron and PaddleNLP read too."""
-    if not cfg.to or not cfg.data or any(map(common.is_token_file, cfg.files)):
-        raise UserError("prepare turns text into tokens. Give the text as --data, and a prefix as --to.")
-    prefix = Path(cfg.to.removesuffix(".bin")).expanduser()
-    common.export_target(f"{prefix}.bin", cfg)
-    cfg.vocab_size = cfg.vocab_size if "vocab_size" in cfg.given else 0  # not the preset's cut-down vocabulary
-    for what, count in common.write_token_file(prefix, cfg.files, cfg, common.load_tokenizer(cfg))["skipped"].items():
-        common.notice(f"skipped {count:,} {what}.")
-    tokens = common.read_token_file(Path(f"{prefix}.bin"))
-    counts = f"{len(tokens):,} tokens ({cfg.tokenizer}) in {len(tokens.document_ends):,} documents"
-    common.say(f"{prefix}.bin, {prefix}.idx: {counts}")
+def export(
+    model: Any, tokenizer: common.Tokenizer, cfg: Config, mesh: DeviceMesh | None, folder: Path | None = None
+) -> None:
+    """Write a Hugging Face folder: the run's model/, unless another is named."""
+    folder = folder or Path(cfg.out_dir, "model")
+    common.write_hugging_face_weights(folder, _whole_weights(model, cfg, mesh))
+    common.write_hugging_face_config(folder, _hugging_face_config(cfg), tokenizer)
 
 
-def main() -> None:
-    with common.plain_errors():
-        distributed_setup()  # First of all: once ranks are connected, one that fails leaves no other waiting.
-        cfg = Config.parse(__doc__)
-        # FSDP, TP, PP: RANK numbers all processes, and LOCAL_RANK those on this machine. The latter picks the GPU.
-        local_rank, local_size = int(os.getenv("LOCAL_RANK", "0")), int(os.getenv("LOCAL_WORLD_SIZE", "1"))
-        device = common.pick_device(cfg, local_rank, local_size, spare_memory=dist.get_world_size() > 1)
-        if cfg.command in ("prepare", "sample") and dist.get_world_size() > 1:
-            raise UserError(f"{cfg.command} is a job for one process. Run it with plain python.")
-        if cfg.command == "prepare":
-            prepare(cfg)
-        else:
-            folder, tokenizer = read_model_config(cfg)
-            cfg.compile = cfg.command == "train" and common.can_compile(cfg, device)
-            mesh = create_mesh(cfg, device)
-            if cfg.command == "train":
-                train(folder, tokenizer, cfg, device, mesh)
-            elif cfg.command == "sample":
-                common.print_sample(cfg, tokenizer, generate, build_model(cfg, mesh, device, folder))
-            else:
-                passes = Passes(build_model(cfg, mesh, device, folder), cfg, mesh, device)
-                common.say(json.dumps(evaluate_model(passes, common.load_eval_tokens(cfg, tokenizer), tokenizer)))
-        dist.barrier()  # FSDP, TP, PP: wait for rank 0 to finish writing
-        dist.destroy_process_group()
+@torch.no_grad()
+def _whole_weights(model: Any, cfg: Config, mesh: DeviceMesh | None) -> Iterator[tuple[str, Tensor]]:
+    """One by one, so that no rank holds them all."""
+    mine = _weights_by_name(model)
+    device = next(model.parameters()).device
+    layout = Layout.of(mesh)
+    for name, shape in _all_shapes(cfg).items():
+        tensor = whole(mine[name]) if name in mine else torch.empty(shape, device=device)  # FSDP, TP: gather the pieces
+        if mesh is not None and layout.pp > 1:  # PP: the rank that has the tensor sends it to the others
+            dist.broadcast(tensor, group=mesh.get_group("pp"), group_src=stage_of(name, cfg) % layout.pp)
+        yield _hugging_face_name(name), tensor
+
+
+@torch.no_grad()
+def _is_still_a_llama(cfg: Config) -> bool:
+    """An export holds weights and no code. So try the code above on a toy, beside the formulas that others use."""
+    toy = replace(cfg, n_layers=1, emb_dim=8, n_heads=1, n_kv_heads=1, head_dim=8, ff_dim=8, padded_vocab_size=8)
+    toy = replace(toy, sliding_window=0, tie_head=False)
+    with torch.random.fork_rng(devices=[]):
+        model = Llama(toy).eval()
+    if sum(p.numel() for p in model.parameters()) != count_parameters(toy):
+        return False
+    weights = {name.removeprefix("layers.0."): p for name, p in model.named_parameters()}
+
+    def linear(x: Tensor, name: str) -> Tensor:
+        return F.linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+
+    def norm(x: Tensor) -> Tensor:
+        return F.rms_norm(x, [8], eps=cfg.norm_eps)
+
+    def turned(x: Tensor) -> Tensor:
+        x = norm(x) if _FAMILIES[cfg.family].qk_norm else x
+        pairs = torch.complex(*x.chunk(2, dim=1)) * torch.exp(1j * torch.outer(ids, rotary_frequencies(toy)))
+        return torch.cat([pairs.real, pairs.imag], dim=1)
+
+    ids = torch.arange(8)
+    try:
+        x: Tensor = weights["embed_tokens.weight"]
+        q, k, v = (linear(norm(x), f"self_attn.{name}_proj") for name in "qkv")
+        x = x + linear(F.scaled_dot_product_attention(turned(q), turned(k), v, is_causal=True), "self_attn.o_proj")
+        x = x + linear(F.silu(linear(norm(x), "mlp.gate_proj")) * linear(norm(x), "mlp.up_proj"), "mlp.down_proj")
+    except KeyError:
+        return False
+    return torch.allclose(model(ids[None])[0], linear(norm(x), "lm_head"), atol=1e-4)
 
 
 if __name__ == "__main__":

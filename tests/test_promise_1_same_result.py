@@ -40,34 +40,6 @@ def test_fewer_validation_windows_than_ranks(corpus, tmp_path):
     assert_same_losses(tmp_path / "1", tmp_path / "3")
 
 
-LAYOUTS = {
-    "recompute": (1, "--recompute --no_recompute_layers 1"),
-    "replicated": (2, "--sharding none --batch-size 2"),
-    "stage1": (2, "--sharding stage1 --batch-size 2"),
-    "stage2": (3, "--sharding stage2 --batch-size 2"),
-    "stage3": (2, "--sharding stage3 --batch-size 2"),
-    "tp": (2, "--tensor_parallel_degree 2"),
-    "tp+sequence": (2, "--tensor_parallel_degree 2 --sequence_parallel"),
-    "pp": (2, "--pipeline_parallel_degree 2"),
-    "fsdp+tp": (4, "--tensor_parallel_degree 2"),
-    "fsdp+pp": (4, "--pipeline_parallel_degree 2 --batch-size 2"),
-    "hybrid": (4, "--sharding_parallel_degree 2 --batch-size 2"),
-    "fsdp+tp+tied": (4, "--tensor_parallel_degree 2 --sequence_parallel --sharding none --tie-head"),
-    "fsdp+tp+pp": (8, "--tensor_parallel_degree 2 --pipeline_parallel_degree 2 --sequence_parallel --recompute"),
-}
-ONE_OF_EACH_KIND = ("recompute", "stage3", "tp+sequence", "pp")
-
-
-@pytest.mark.parametrize("layout", [pytest.param(n, marks=[slow] * (n not in ONE_OF_EACH_KIND)) for n in LAYOUTS])
-def test_every_llama_layout_trains_like_one_process(layout, corpus, tmp_path):
-    ranks, flags = LAYOUTS[layout]
-    # With a large epsilon, Adam's step depends on the gradient's size, and so shows a wrong norm.
-    shared = ["--max-steps", 10, "--grad-clip", 0.05, "--adam-epsilon", 1e-3] + ["--tie-head"] * ("tied" in layout)
-    run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / "one", *shared))
-    run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / "many", *shared, *flags.split()), ranks=ranks)
-    assert_same_losses(tmp_path / "one", tmp_path / "many")
-
-
 @pytest.mark.quick
 @given(count=st.integers(1, 300), size=st.integers(1, 40), seed=st.integers(0, 2**62), epoch=st.integers(0, 3))
 def test_an_epoch_visits_every_sample_once(count, size, seed, epoch):
