@@ -400,7 +400,7 @@ class Run:
             raise UserError(f"{ours[0]} is not from one of our runs, and would be lost. Choose another --out-dir.")
         if self.cfg.overwrite:
             self._refuse_to_delete_the_start()
-        elif not checkpoints(self.folder) and any(path.suffix in (".pth", ".safetensors") for path in ours):
+        elif not checkpoints(self.folder) and _holds_weights(self.folder):
             raise UserError(
                 f"{self.folder} has a model and no checkpoint to go on from. "
                 "Give it as --init-from with another --out-dir, or replace it with --overwrite."
@@ -1320,6 +1320,9 @@ class Settings(_HardwareSettings, _RunSettings, _TrainingSettings, _DataSettings
         if wants_help:
             say(cls._parser(doc, shown=cfg).format_help())
             sys.exit(0)
+        known_size = (cfg.stored or raw_file).get("derived", {}).get("vocab_size")
+        if known_size and not {"tokenizer", "vocab_size", "data"} & set(flags):  # It is not loaded yet to tell.
+            cfg.override("vocab_size", known_size)
         cfg.split = ",".join(f"{share:g}" for share in cfg.shares)
         if cfg.min_lr is not None and cfg.min_lr > cfg.lr:
             raise UserError(f"--min-lr {cfg.min_lr} is above --lr {cfg.lr}. Lower it.")
@@ -2854,7 +2857,8 @@ _GUTENBERG_SKIPPED = "characters of Project Gutenberg's header and licence"
 _LONGEST_HEADER = 20_000
 _LONGEST_LICENCE = 25_000
 # Where text can be cut without changing its tokens: at the end of a word, or of a document.
-_CUT = re.compile(r"(?<=[^\W_])[ \n,.，。]|(?<=[^\s>])<\|endoftext\|>")
+_CUT = re.compile(r"(?<=[^\W_])[ \n]|(?<=[^\s>])<\|endoftext\|>")
+_CUT_WITHOUT_SPACES = re.compile(_CUT.pattern + r"|(?<=[^\W_])[,.，。]")  # a last resort, as for Chinese
 
 
 class _ZstdFile(io.RawIOBase):
@@ -3253,7 +3257,8 @@ def _cut_at_word_ends(pieces: Iterable[str]) -> Iterator[str]:
     held: list[str] = []
     size = 0
     for piece in filter(None, pieces):
-        cut = _CUT.search(held[-1][-1] + piece, 1) if size >= _CHUNK else None
+        rule = _CUT if size < 4 * _CHUNK else _CUT_WITHOUT_SPACES
+        cut = rule.search(held[-1][-1] + piece, 1) if size >= _CHUNK else None
         if cut:
             at = cut.start() - 1
             yield "".join(held) + piece[:at]
@@ -3631,7 +3636,7 @@ def vocabulary_for(cfg: Settings, rows: int) -> None:
 
 def expected_vocab_size(cfg: Settings) -> int:
     """The tokenizer's size; until that is loaded, the best guess at it."""
-    return cfg.vocab_size or (_BYTES_VOCAB_SIZE if cfg.tokenizer == "bytes" else _GPT2_VOCAB_SIZE)
+    return _BYTES_VOCAB_SIZE if cfg.tokenizer == "bytes" else cfg.vocab_size or _GPT2_VOCAB_SIZE
 
 
 def _token_files_named(cfg: Settings) -> list[Path]:

@@ -761,7 +761,9 @@ class _Pipeline:
             stages = []
             for number, stage in self.stages.items():
                 x, y = _stage_examples(stage, self.cfg, self.layout, batch, self.device)
-                stages.append(PipelineStage(stage, number, _stage_count(self.cfg), self.device, x, y, group=self.group))
+                runner: Any = PipelineStage(stage, number, _stage_count(self.cfg), self.device, x, y, group=self.group)
+                runner.forward_one_chunk = torch.profiler.record_function("forward")(runner.forward_one_chunk)
+                stages.append(runner)
             kind: Any = ScheduleInterleaved1F1B if len(stages) > 1 else Schedule1F1B
             mine = stages if len(stages) > 1 else stages[0]
             self.schedules[passes, batch] = kind(mine, passes, self._weigh, scale_grads=False)

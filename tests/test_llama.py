@@ -1,4 +1,4 @@
-"""What is particular to llama_fsdp.py. The promises' tests run its layouts."""
+"""What is particular to llama_fsdp.py. Its layouts, its families and PaddleNLP's configs have files of their own."""
 
 import json
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import assert_identical_weights, assert_same_losses, metrics, refused, run, settings, summary, tiny
+from helpers import assert_identical_weights, metrics, refused, run, settings, summary, tiny
 
 import common
 import llama_fsdp
@@ -83,53 +83,6 @@ def test_smollm2_trains_on_2_ranks_and_opens_in_transformers(corpus, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "model").eos_token_id == 0
 
 
-@slow
-def test_paddlenlps_own_config_runs_on_4_ranks(corpus_dir, tiny_llama, corpus, tmp_path):
-    run("llama_fsdp", "prepare", "--data", corpus, "--tokenizer", "bytes", "--to", tmp_path / "my data" / "text")
-    paths = ["--model_name_or_path", tiny_llama, "--input_dir", tmp_path / "my data", "--output_dir", tmp_path / "run"]
-    sizes = "--tokenizer_name_or_path bytes --max_seq_length 16 --max_steps 2 --bf16 0".split()
-    result = run("llama_fsdp", corpus_dir / "paddlenlp_config.json", *paths, *sizes, ranks=4)
-    assert result.err.count("have no effect here: use_flash_attention, use_fused_rms_norm") == 1
-    assert summary(tmp_path / "run")["tokens_seen"] == 2 * (16 * 2) * 16 and summary(tmp_path / "run")["test_loss"] > 0
-    assert metrics(tmp_path / "run", "lr") == [(1, pytest.approx(1e-6)), (2, pytest.approx(2e-6))]
-    assert_same_logits(opened("--out-dir", tmp_path / "run"), tmp_path / "run" / "model", 1e-4)
-
-
-@quick
-@pytest.mark.parametrize(
-    ("change", "expected"),
-    [
-        ({"model_type": "mistral"}, "model_type mistral"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type yarn"),
-    ],
-)
-def test_other_architectures_are_refused_by_name(change, expected, tiny_llama, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny_llama / "config.json").read_text()) | change))
-    assert expected in refused("llama_fsdp", "--model_name_or_path", tmp_path / "config.json")
-
-
-@quick
-@pytest.mark.parametrize("key", ["context_parallel_degree", "virtual_pp_degree", "use_expert_parallel", "sharding_deg"])
-def test_keys_that_we_lack_are_errors(key, tmp_path):
-    (tmp_path / "a.yaml").write_text(f"{key}: 2")
-    assert key in refused("llama_fsdp", tmp_path / "a.yaml")
-
-
-@pytest.mark.parametrize(
-    ("flags", "ranks", "expected"),
-    [
-        ("--tensor_parallel_degree 2", 1, "multiple of 2 ranks"),
-        ("--tensor_parallel_degree 2 --n-kv-heads 1", 2, "These work: 1."),
-        pytest.param("--pipeline_parallel_degree 2 --tie-head", 2, "tied head", marks=slow),
-        pytest.param("--pipeline_parallel_degree 2 --batch-size 10", 2, "Use --batch-size 5", marks=slow),
-    ],
-)
-def test_an_impossible_layout_is_refused_with_what_would_work(flags, ranks, expected, corpus, tmp_path):
-    assert expected in refused("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / "run", *flags.split()), ranks=ranks)
-    assert not (tmp_path / "run").exists()
-
-
 @quick
 def test_splits_are_paddlenlps():
     assert llama_fsdp.split_ends(50, [949, 50, 1]) == [48, 50, 50]
@@ -198,7 +151,7 @@ def test_a_named_checkpoint_starts_another_folder_and_few_are_kept(corpus, tmp_p
     assert metrics(tmp_path / "b") == metrics(tmp_path / "a")[16:]
     assert_identical_weights(tmp_path / "a", tmp_path / "b")
     again = run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / "b", "--resume_from_checkpoint", kept[0]))
-    assert "resuming from step 20" in again.out
+    assert "is finished, at step 20" in again.out
     back = tiny("llama_fsdp", corpus, tmp_path / "a", "--resume_from_checkpoint", kept[0])
     assert "would lose" in refused("llama_fsdp", *back)
 
@@ -225,19 +178,3 @@ def test_an_unfinished_run_evaluates_alike_in_any_layout(corpus, tmp_path):
     one = json.loads(run("llama_fsdp", *flags).out)
     assert one["tokens"] == 2600 and one["loss"] < 5.5
     assert json.loads(run("llama_fsdp", *flags, "--pipeline_parallel_degree", 2, ranks=2).out) == pytest.approx(one)
-
-
-@slow
-@pytest.mark.parametrize(
-    ("flags", "ranks"),
-    [
-        ("--bf16 --tensor_parallel_degree 2", 4),
-        ("--bf16 --pipeline_parallel_degree 2", 2),
-        ("--fp16 --tensor_parallel_degree 2", 2),
-        ("--fp16 --pipeline_parallel_degree 2", 4),
-    ],
-)
-def test_half_precision_stays_close(flags, ranks, corpus, tmp_path):
-    run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / "full", "--max_steps", 6))
-    run("llama_fsdp", *tiny("llama_fsdp", corpus, tmp_path / "half", "--max_steps", 6, *flags.split()), ranks=ranks)
-    assert_same_losses(tmp_path / "full", tmp_path / "half", tolerance=0.03)
