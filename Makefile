@@ -3,10 +3,10 @@ BIN := .venv/bin
 # One rank per GPU, or four on the CPU.
 RANKS ?= $$($(BIN)/python -c "import torch; print(torch.cuda.device_count() or 4)")
 
-.PHONY: demo setup horovod lint test test-slow bench
+.PHONY: demo setup horovod lint test test-slow bench gpu-check
 
 demo: .venv/installed
-	$(BIN)/torchrun --standalone --nproc_per_node $(RANKS) gpt_ddp.py $(FLAGS)
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc_per_node $(RANKS) gpt_ddp.py $(FLAGS)
 
 setup: .venv/installed-dev
 
@@ -26,6 +26,9 @@ test-slow: setup
 
 bench: setup
 	$(BIN)/python benchmarks/speed.py $(FLAGS)
+
+gpu-check: setup
+	$(BIN)/python benchmarks/gpu.py $(FLAGS)
 
 .venv/installed: requirements.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

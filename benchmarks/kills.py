@@ -25,7 +25,7 @@ import psutil
 _STEPS = 16
 _STRETCHES = 2 + _STEPS // 2
 _GPT = "--tokenizer bytes --emb-dim 64 --n-layers 2 --seq-len 32 --drop-rate 0.1 --max-new-tokens 1"
-_MODELS = {"gpt_ddp": _GPT, "gpt_horovod": _GPT, "cbow_ddp": "", "llama_fsdp": _GPT}
+_MODELS = {"gpt_ddp": _GPT, "gpt_horovod": _GPT, "cbow_ddp": "", "llama_fsdp": _GPT, "moe_ep": _GPT}
 
 
 class _Trainer:

@@ -6,6 +6,7 @@ This file doesn't import torch: a child's peak memory would start from its paren
 import argparse
 import json
 import os
+import re
 import shlex
 import statistics
 import subprocess
@@ -18,6 +19,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 Result = dict[str, Any]
+deadline = 0.0  # If it is set, no command runs past it.
 
 
 def corpus(name: str) -> str:
@@ -27,9 +29,15 @@ def corpus(name: str) -> str:
     return str(path.resolve())
 
 
+def processor() -> str:
+    return re.findall("model name.*: (.*)|$", Path("/proc/cpuinfo").read_text())[0] or "an unnamed processor"
+
+
 def execute(command: list[str], threads: int | None = 1) -> Result:
     """Returns the output, the seconds from launch to exit, and the peak memory of the largest process."""
     env = os.environ | ({"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": str(threads)} if threads else {})
+    if deadline:
+        command = ["timeout", "--verbose", "--signal=KILL", f"{max(deadline - time.time(), 1):.0f}", *command]
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         began = time.time()
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=out, stderr=err, env=env, cwd=ROOT).pid, 0)
@@ -37,7 +45,7 @@ def execute(command: list[str], threads: int | None = 1) -> Result:
         out.seek(0)
         err.seek(0)
         if status:
-            sys.exit(f"error: {shlex.join(command)} failed:\n{err.read()[-3000:]}")
+            sys.exit(f"error: {shlex.join(command)} failed:\n{out.read()[-6000:]}{err.read()[-3000:]}")
         return {"out": out.read(), "began": began, "wall": wall, "peak": usage.ru_maxrss * 1024}
 
 
@@ -59,7 +67,8 @@ def ours(
         result = execute([*launch(script, ranks, controller), *shlex.split(flags), *more], threads)
         result |= json.loads((out / "summary.json").read_text())
         result["rows"] = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    first, last = result["rows"][0], result["rows"][-1]
+    trained = [row for row in result["rows"] if "train_loss" in row]
+    first, last = trained[0], trained[-1]
     if first["step"] < last["step"]:
         result["rate"] = (last["tokens_seen"] - first["tokens_seen"]) / (last["train_seconds"] - first["train_seconds"])
     return result

@@ -120,11 +120,44 @@ def nanogpt(corpus: str, seed: int) -> dict[str, Any]:
     return rows[-1] | {"rows": rows}
 
 
-def llama(folder: str, batch: int, seq_len: int, steps: int) -> dict[str, float]:
-    from transformers import LlamaConfig, LlamaForCausalLM
+def _from_config(folder: str) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    model = LlamaForCausalLM(LlamaConfig.from_pretrained(folder, use_cache=False))
-    return _plain_loop(model, lambda ids: model(ids).logits, model.config.vocab_size, batch, seq_len, steps, "cpu")
+    return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, use_cache=False))
+
+
+def transformers_model(folder: str, batch: int, seq_len: int, steps: int, device: str = "cpu") -> dict[str, float]:
+    """On a GPU it computes in bfloat16 over float32 weights, as ours does."""
+    torch.set_float32_matmul_precision("high")
+    with torch.device(device):
+        model = _from_config(folder)
+
+    def logits(ids: Tensor) -> Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            return model(ids).logits.float()
+
+    return _plain_loop(model, logits, model.config.vocab_size, batch, seq_len, steps, device)
+
+
+llama = transformers_model
+
+
+def transformers_under_fsdp(folder: str, batch: int, seq_len: int, steps: int) -> dict[str, float]:
+    """Run under torchrun. `batch` is one rank's."""
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo")
+    model = _from_config(folder)
+    for module in [*model.model.layers, model]:
+        fully_shard(module)
+    result = _plain_loop(model, lambda ids: model(ids).logits, model.config.vocab_size, batch, seq_len, steps, "cpu")
+    ranks = torch.distributed.get_world_size()
+    torch.distributed.destroy_process_group()
+    return {"rate": ranks * result["rate"]}
+
+
+def hardware() -> dict[str, str]:
+    return {"gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "", "torch": torch.__version__}
 
 
 def horovods_model_under_ddp(steps: int) -> dict[str, float]:

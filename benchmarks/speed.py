@@ -6,12 +6,12 @@ python benchmarks/speed.py small_gpt llama --repeats 5
 import json
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import measure
+from scaling import gpt as two_ranks
 from measure import Result, corpus, execute, in_turn, ours, peer, print_rates
 
 TARGET = 2.712  # bits per byte: 1.88 nats per character
@@ -19,7 +19,7 @@ QUIET = "--device cpu --log-interval 2 --eval-interval 100000 --save-interval 10
 
 
 def speedrun(repeats: int) -> None:
-    """training seconds to 2.712 bits per byte on Tiny Shakespeare, one core. Reach: 30 x sooner, or 2 x on bytes"""
+    """training seconds to 2.712 bits per byte on Tiny Shakespeare, one core"""
     text = corpus("tinyshakespeare.txt")
     flags = f"--preset speedrun --device cpu --data {text} --eval-interval"
     results = in_turn(
@@ -77,12 +77,12 @@ def _gpt(repeats: int, tied: bool, **shape: int) -> dict[str, Result]:
 
 
 def small_gpt(repeats: int) -> None:
-    """width 128, 4 layers, 16 x 128 tokens, vocabulary 50,304. Reach: 1.6 x the book's loop, in 0.45 of its memory"""
+    """width 128, 4 layers, 16 x 128 tokens, vocabulary 50,304"""
     _gpt(repeats, tied=False, width=128, heads=4, layers=4, batch=16, seq_len=128, steps=8)
 
 
 def gpt2_small(repeats: int) -> None:
-    """GPT-2 124M at 1 x 1,024 tokens. Reach: not behind, and 85% of the matrix-product rate"""
+    """GPT-2 124M at 1 x 1,024 tokens"""
     results = _gpt(repeats, tied=True, width=768, heads=12, layers=12, batch=1, seq_len=1024, steps=4)["gpt_ddp.py"]
     for name, keys in (("the usual count", 2 * 1024), ("only the causal half of attention", 1024)):
         reached = results["rate"] * 6 * 768 * (12 * (12 * 768 + keys) + 50_304)
@@ -91,15 +91,12 @@ def gpt2_small(repeats: int) -> None:
 
 
 def scaling(repeats: int) -> None:
-    """the laptop preset on two ranks and two cores, against one on one. Reach: 1.7"""
-    flags = f"--preset laptop --data {corpus('middlemarch.txt')} --max-steps 50 {QUIET} --log-interval 10"
-    print_rates(
-        in_turn(repeats, {"2 ranks": lambda _: ours("gpt_ddp", flags, 2), "1 rank": lambda _: ours("gpt_ddp", flags)})
-    )
+    """the laptop preset on two ranks and two cores, against one on one. benchmarks/scaling.py has the other scripts"""
+    two_ranks(repeats)
 
 
 def llama(repeats: int) -> None:
-    """llama_fsdp.py's laptop preset, and a larger model with the full vocabulary. Reach: 1.1 x transformers"""
+    """llama_fsdp.py's laptop preset, and a larger model with the full vocabulary"""
     larger = "--emb-dim 256 --n-layers 4 --vocab-size 50257"
     for model, batch, seq_len, steps in (("", 32, 64, 60), (larger, 4, 256, 8)):
         with tempfile.TemporaryDirectory() as folder:
@@ -112,7 +109,7 @@ def llama(repeats: int) -> None:
 
 
 def cbow(repeats: int) -> None:
-    """word vectors from 60 novels. Reach: 95% of gensim's analogy accuracy in 1.25 x its time, on one core"""
+    """word vectors from 60 novels"""
     with tempfile.TemporaryDirectory() as folder:
         execute(["tar", "xf", corpus("novels.tar.xz"), "-C", folder])
         peer("words_for_gensim", data=f"{folder}/novels", to=f"{folder}/words.txt")
@@ -157,7 +154,7 @@ def cbow(repeats: int) -> None:
 
 
 def tokenising(repeats: int) -> None:
-    """a file of 56 MB into a token store, against tiktoken on text that is in memory. Reach: 0.8 of its rate"""
+    """a file of 56 MB into a token store, against tiktoken on text that is in memory"""
     with tempfile.NamedTemporaryFile() as file:
         for _ in range(50):
             file.write(Path(corpus("tinyshakespeare.txt")).read_bytes())
@@ -176,7 +173,7 @@ def tokenising(repeats: int) -> None:
 
 
 def start_up(repeats: int) -> None:
-    """from launch to the end of the first step, with a warm cache. Reach: 2 s more than torch and an optimizer"""
+    """from launch to the end of the first step, with a warm cache"""
 
     def first_step(script: str) -> Result:
         with tempfile.TemporaryDirectory() as folder:
@@ -197,7 +194,7 @@ def start_up(repeats: int) -> None:
 
 
 def generation(repeats: int) -> None:
-    """128 greedy tokens from OpenAI's 124M. Reach: not behind transformers' generate"""
+    """128 greedy tokens from OpenAI's 124M"""
     contenders: Any = {name: lambda _, n=name: peer("generate", whose=n) for name in ("gpt_ddp.py", "transformers")}
     results = in_turn(repeats, contenders)
     print_rates(results)
@@ -205,7 +202,7 @@ def generation(repeats: int) -> None:
 
 
 def horovod(repeats: int) -> None:
-    """gpt_horovod.py's laptop model on two ranks, against the same model under DDP. Reach: 1.25 x the step time"""
+    """gpt_horovod.py's laptop model on two ranks, against the same model under DDP"""
     flags = f"--preset laptop --data {corpus('middlemarch.txt')} --max-steps 150 {QUIET} --log-interval 50"
     program = [*measure.launch("benchmarks/peers", 2), "horovods_model_under_ddp", '{"steps": 150}']
     contenders: Any = {"DDP": lambda _: json.loads(execute(program)["out"].splitlines()[-1])}
@@ -217,7 +214,7 @@ def horovod(repeats: int) -> None:
 
 
 def sharding(repeats: int) -> None:
-    """peak memory of the largest of 4 ranks, training SmolLM2-135M. Reach: stage3 at 0.6 of the replicated run's"""
+    """peak memory of the largest of 4 ranks, training SmolLM2-135M"""
     flags = f"--model_name_or_path HuggingFaceTB/SmolLM2-135M --continue_training --data {corpus('the-verdict.txt')}"
     flags += f" --max_steps 3 --seq-len 64 --global-batch-size 8 --batch-size 1 --do_eval 0 {QUIET} --log-interval 1"
     stages = ("none", "stage3")
@@ -229,6 +226,6 @@ def sharding(repeats: int) -> None:
 
 
 if __name__ == "__main__":
-    print(time.strftime("%Y-%m-%d"), "- medians; one thread per process unless it says otherwise\n")
+    print(measure.processor(), "- medians; one thread per process unless it says otherwise\n")
     gpt = [speedrun, small_gpt, gpt2_small, scaling, generation]
     measure.main(__doc__, [*gpt, horovod, cbow, llama, sharding, tokenising, start_up])
