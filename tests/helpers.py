@@ -33,13 +33,14 @@ TINY = {
     "gpt_horovod": f"{_ALL} {_GPT} --warmup-steps 2".split(),
     "cbow_ddp": f"{_ALL} --emb-dim 16 --min-count 2 --global-batch-size 160 --split 80,20".split(),
     "llama_fsdp": f"{_ALL} {_GPT} --n-heads 4 --split 80,15,5".split(),
+    "moe_ep": f"{_ALL} {_GPT} --split 80,15,5 --n-experts 6 --expert-dim 16".split(),
 }
 # In CI a missing Horovod is a failure, not a reason to skip.
 needs_horovod = pytest.mark.skipif(
     not HAS_HOROVOD and not os.environ.get("REQUIRE_HOROVOD"), reason="Horovod is not installed: run `make horovod`"
 )
-SCRIPTS = ["gpt_ddp", pytest.param("gpt_horovod", marks=needs_horovod), "cbow_ddp", "llama_fsdp"]
-TORCHRUN_SCRIPTS = ["gpt_ddp", "cbow_ddp", "llama_fsdp"]
+SCRIPTS = ["gpt_ddp", pytest.param("gpt_horovod", marks=needs_horovod), "cbow_ddp", "llama_fsdp", "moe_ep"]
+TORCHRUN_SCRIPTS = ["gpt_ddp", "cbow_ddp", "llama_fsdp", "moe_ep"]
 
 
 def tiny(script, data, out, *more):

@@ -90,3 +90,13 @@ def run_program(path, args=(), ranks=2, env=None, cwd=None, timeout=400):
     if None in statuses:
         pytest.fail(f"still running after {timeout} s:\n{out}{err}")
     return SimpleNamespace(status=max(statuses, key=abs), out=out, err=err)
+
+
+def set_up(script):
+    """For a program that a test runs on ranks: join the others, by the script's own function."""
+    names = {"gpt_ddp": "ddp_setup", "cbow_ddp": "ddp_setup", "llama_fsdp": "distributed_setup"}
+    getattr(script, names.get(script.__name__, "_distributed_setup"))()
+
+
+def gather_of(script):
+    return getattr(script, "from_all_ranks", None) or script._from_all_ranks
