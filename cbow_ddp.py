@@ -439,8 +439,10 @@ def train(model: CBOWModel, tokenizer: Tokenizer, cfg: Config, device: torch.dev
     if run.evaluates_first:
         run.log_eval(validate(cfg.eval_tokens))
 
-    loader = create_dataloader(dataset, cfg, run.step, pin=device.type == "cuda")
-    for passes in run.steps(_one_ahead(loader)):  # counts run.step, from 1
+    loader: Iterable[list[Batch]] = create_dataloader(dataset, cfg, run.step, pin=device.type == "cuda")
+    if device.type != "cpu":
+        loader = _one_ahead(loader)  # The CPU cuts the next batch while the GPU trains.
+    for passes in run.steps(loader):  # counts run.step, from 1
         model.zero_grad()
 
         # DDP: thinning leaves each rank its own number of centres, so add them up. If one is told to stop, all do.
@@ -534,6 +536,8 @@ _WORDS = dict(tokenizer="words", split="99,1", batch_size=65536, min_lr=0.0, lr_
               adam_beta2=0.999, grad_clip=0.0, eval_interval=200, save_interval=500)
 Config.PRESETS = {
     "word2vec": dict(_WORDS, epochs=5, negatives=2, global_batch_size=65536, lr=0.03, weight_decay=0.1),
+    "large-batch": dict(_WORDS, epochs=5, negatives=2, global_batch_size=4 * 65536, lr=0.06, weight_decay=0.2,
+                        adam_beta1=0.5, log_interval=10, eval_interval=50, save_interval=100),
     "laptop":   dict(_WORDS, epochs=30, emb_dim=64, global_batch_size=16384, lr=0.02, weight_decay=0.7),
     "minimind": dict(tokenizer="words", split="99,1", emb_dim=768, loss="softmax", subsample=0.0, seed=1337,
                      weigh_by_distance=False, wrap_documents=True, global_batch_size=256 * 8, batch_size=256,
@@ -541,7 +545,7 @@ Config.PRESETS = {
 }
 # fmt: on
 _SHAPE = ("emb_dim", "window_size", "weigh_by_distance", "loss", "wrap_documents", "vocab_size")  # of saved weights
-_FEWEST_GOOD_STEPS = 300
+_FEWEST_GOOD_STEPS = {"word2vec": 300, "large-batch": 150}
 
 
 def _work_out_the_rest(cfg: Config) -> None:
@@ -614,7 +618,7 @@ def _count_parameters(model: CBOWModel) -> int:
 
 def _say_if_too_short(cfg: Config) -> None:
     has_the_presets_length = not cfg.was_chosen("max_steps") and not cfg.was_chosen("epochs")
-    if cfg.preset == "word2vec" and has_the_presets_length and cfg.max_steps < _FEWEST_GOOD_STEPS:
+    if has_the_presets_length and cfg.max_steps < _FEWEST_GOOD_STEPS.get(cfg.preset, 0):
         common.notice(f"{cfg.max_steps} steps are few for good vectors. For so short a text, try --preset laptop.")
 
 
@@ -738,7 +742,7 @@ def _count_tokens(tokens: common.Tokens, vocab_size: int) -> Tensor:
 
 
 def _one_ahead(batches: Iterable[list[Batch]]) -> Iterator[list[Batch]]:
-    """A thread cuts the next batch while this one trains. Else a GPU would stand idle for most of each step."""
+    """The same batches, each cut by a thread while the one before is in use. It takes 10 ms or more."""
     remaining = iter(batches)
     with ThreadPoolExecutor(max_workers=1) as thread:
         current = next(remaining, None)
@@ -1057,20 +1061,28 @@ def _files_to_score(cfg: Config) -> dict[Path, str]:
 #####################################
 
 _LARGEST_TABLE = 2**24  # bytes
+_FIRST_LINES = 1000
 _DELIMITERS = "\t;,| "
-_SCORE_HEADINGS = regex.compile("sim|score|mean|rating|human|relat", regex.I)
-_Row = tuple[int, list[str]]  # a line's number, and its cells
+_SCORE_HEADING = regex.compile("sim|score|mean|rating|human", regex.I)
+_NUMBER = regex.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")  # with a decimal point, or a decimal comma
 
 
-def _number(cell: str) -> float | None:
-    """With a decimal point, or a decimal comma."""
-    if not regex.fullmatch(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?", cell):
-        return None
-    return float(cell.replace(",", "."))
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell))
 
 
 def _is_word(cell: str) -> bool:
-    return len(cell.split()) == 1 and _number(cell) is None
+    return len(cell.split()) == 1 and not _is_number(cell)
+
+
+def _is_scored_pair(cells: list[str]) -> bool:
+    numbers = sum(map(_is_number, cells))
+    others = sum(map(bool, cells)) - numbers
+    return numbers >= 1 and others >= 2
+
+
+def _is_list(cells: list[str]) -> bool:
+    return len(cells) >= 2 and all(len(cell.split()) <= 1 for cell in cells)
 
 
 def _mostly(answers: Iterable[bool]) -> bool:
@@ -1078,9 +1090,14 @@ def _mostly(answers: Iterable[bool]) -> bool:
     return counts[True] > counts[False]
 
 
-def _is_scored_pair(cells: list[str]) -> bool:
-    has_a_number = any(_number(cell) is not None for cell in cells)
-    return has_a_number and sum(map(_is_word, cells)) >= 2
+def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter == " ":
+        line = " ".join(line.split())
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:  # Spreadsheets fill short rows up.
+        cells.pop()
+    return cells
 
 
 class _Table:
@@ -1088,86 +1105,84 @@ class _Table:
 
     def __init__(self, name: str, lines: list[str], delimiter: str) -> None:
         self.name = name
-        self.rows: list[_Row] = []
+        self.delimiter = delimiter
+        rows = {}  # by the line's number
         for number, line in enumerate(lines, start=1):
-            cells = self._cut(line, delimiter)
+            cells = _cells(line, delimiter)
             if cells and not cells[0].startswith(("#", ":")):  # a comment, or the title of a section
-                self.rows.append((number, cells))
+                rows[number] = cells
 
-        pairs = [cells for _, cells in self.rows if _is_scored_pair(cells)]
-        lists = [cells for _, cells in self.rows if len(cells) > 1 and all(map(_is_word, cells))]
-        self.has_scores = len(pairs) >= len(lists)
+        pairs = {number: cells for number, cells in rows.items() if _is_scored_pair(cells)}
+        lists = {number: cells for number, cells in rows.items() if _is_list(cells)}
+        self.has_scores = len(pairs) >= len(lists) / 2
         candidates = pairs if self.has_scores else lists
-        widths = Counter(map(len, candidates))
+        widths = Counter(map(len, candidates.values()))
         self.width = max(widths, key=lambda width: widths[width], default=0)
-        self.entries = [cells for cells in candidates if len(cells) == self.width]
-        if delimiter == " " and not self.has_scores and self.width != 4:  # Any short lines of prose look so.
-            self.entries = []
+        self.entries = {number: cells for number, cells in candidates.items() if len(cells) == self.width}
 
-    @staticmethod
-    def _cut(line: str, delimiter: str) -> list[str]:
-        if delimiter == " ":
-            line = " ".join(line.split())
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        cells = [cell.strip() for cell in cells]
-        while cells and not cells[-1]:  # Spreadsheets fill short rows up.
-            cells.pop()
-        return cells
+        first = min(self.entries, default=0)
+        self.above = {number: cells for number, cells in rows.items() if number < first}  # a title, and a header
+        self.header = self.above[max(self.above)] if self.above else []
+        self.body = {number: cells for number, cells in rows.items() if number >= first and cells != self.header}
 
-    def _header_and_body(self) -> tuple[list[str], list[_Row]]:
-        """What comes before the first entry is a title, and last of all perhaps the columns' names."""
-        rows = [cells for _, cells in self.rows]
-        first = rows.index(self.entries[0])
-        if self.has_scores:
-            first = next(i for i, cells in enumerate(rows) if _is_scored_pair(cells) and not self._is_title(i))
-        header = rows[first - 1] if first else []
-        body = [(number, cells) for number, cells in self.rows[first:] if cells != header]
-        return header, body
+    @property
+    def is_convincing(self) -> bool:
+        """Prose has spaces too, so with those it takes more."""
+        if not self.entries or len(self.entries) < (len(self.above) + len(self.body)) / 2:
+            return False
+        if self.delimiter != " ":
+            return True
+        is_regular = len(self.entries) >= 0.8 * len(self.body)
+        return is_regular and (self.has_scores or self.width == 4)
 
-    def _is_title(self, i: int) -> bool:
-        """Such as "Similarities of 2014", which has words and a number too."""
-        return len(self.rows[i][1]) != self.width
-
-    def _refuse(self, row: _Row, wanted: str) -> NoReturn:
-        number, cells = row
-        raise UserError(f"{self.name}, line {number}: expected {wanted}, and found {cells}. Correct the line.")
+    def _refuse(self, number: int, wanted: str) -> NoReturn:
+        cells = (self.above | self.body)[number]
+        raise UserError(
+            f"{self.name}, line {number}: expected {wanted}, and found {cells}. Correct or remove the line. "
+            "If the file is plain text, save it as JSON Lines."
+        )
 
     def analogies(self) -> list[list[str]]:
-        _, body = self._header_and_body()
-        for row in body:
-            if len(row[1]) != 4:
-                self._refuse(row, "the four words of an analogy, or two words and a number")
-        return [cells for _, cells in body]
+        for number, cells in self.body.items():
+            if len(cells) != 4:
+                self._refuse(number, "the four words of an analogy, or two words and a number")
+        return list(self.body.values())
 
     def similarities(self) -> list[tuple[str, str, float]]:
-        header, body = self._header_and_body()
-        first, second, third = self._choose_columns(header)
-        if self.width > 3:
-            common.notice(f"{self.name}: words from columns {first + 1} and {second + 1}, scores from {third + 1}.")
+        a, b, score = self._choose_columns()
+        wanted = f"two words, and a number in column {score + 1}"
+        as_wide_as_an_entry = [number for number, cells in self.above.items() if len(cells) == self.width]
+        if as_wide_as_an_entry and as_wide_as_an_entry[0] != max(self.above):  # The row after the header is broken.
+            self._refuse(max(self.above), wanted)
         pairs = []
-        for number, cells in body:
-            is_whole = max(first, second, third) < len(cells) and cells[first] and cells[second]
-            similarity = _number(cells[third]) if is_whole else None
-            if similarity is None:
-                self._refuse((number, cells), f"two words, and a number in column {third + 1}")
-            if 3 <= len(header) < len(cells):  # as when a decimal comma is taken for a delimiter
-                self._refuse((number, cells), f"the {len(header)} cells of the header")
-            pairs.append((cells[first], cells[second], similarity))
+        for number, cells in self.body.items():
+            is_whole = max(a, b, score) < len(cells) and cells[a] and cells[b]
+            if not is_whole or not _is_number(cells[score]):
+                self._refuse(number, wanted)
+            if self.delimiter == "," and 3 <= len(self.header) < len(cells):  # It may be a decimal comma.
+                self._refuse(number, f"as many cells as in the header, {len(self.header)}")
+            pairs.append((cells[a], cells[b], float(cells[score].replace(",", "."))))
+        if self.above or self.width > 3:
+            columns = f"the words in columns {a + 1} and {b + 1}, and the score in column {score + 1}"
+            common.notice(f"{self.name} is read from line {min(self.body)}, with {columns}.")
         return pairs
 
-    def _choose_columns(self, header: list[str]) -> tuple[int, int, int]:
+    def _choose_columns(self) -> tuple[int, int, int]:
         """Those of the two words, and that of the score."""
-        columns = list(zip(*self.entries, strict=True))
+        columns = list(zip(*self.entries.values(), strict=True))
         of_words = [i for i, column in enumerate(columns) if _mostly(map(_is_word, column))]
-        of_numbers = [i for i, column in enumerate(columns) if _mostly(_number(cell) is not None for cell in column)]
+        of_numbers = [i for i, column in enumerate(columns) if _mostly(map(_is_number, column))]
         if len(of_words) < 2 or not of_numbers:
-            raise UserError(f"{self.name} is a table, but not of two words and a score. Keep only those columns.")
+            raise UserError(
+                f"{self.name} is a table, but not of two words and a score. Keep only those columns; "
+                "or, to score a column of text, name it with --text-key."
+            )
         # A part of speech or a relation has few values, and the words have many.
         most_varied = sorted(of_words, key=lambda i: len(set(columns[i])), reverse=True)
-        first, second = sorted(most_varied[:2])
-        named = [i for i in of_numbers if len(header) == self.width and _SCORE_HEADINGS.search(header[i])]
-        following = [i for i in of_numbers if i > second]
-        return first, second, (named or following or of_numbers)[0]
+        a, b = sorted(most_varied[:2])
+        named = [i for i in of_numbers if len(self.header) == self.width and _SCORE_HEADING.search(self.header[i])]
+        following = [i for i in of_numbers if i > b]
+        return a, b, (named or following or of_numbers)[0]
 
 
 def _read_table(path: Path, cfg: Config) -> _Table | None:
@@ -1178,14 +1193,15 @@ def _read_table(path: Path, cfg: Config) -> _Table | None:
     lines = "".join(common.read_text(path, str(path), cfg.encoding)).split("\n")
     if max(map(len, lines)) > csv.field_size_limit():
         return None
+    # Prose shows in its first lines, and cutting all of a long text five ways would take a while.
+    if not any(_Table("", lines[:_FIRST_LINES], delimiter).is_convincing for delimiter in _DELIMITERS):
+        return None
     tables = [_Table(str(path), lines, delimiter) for delimiter in _DELIMITERS]
     table = max(tables, key=lambda table: len(table.entries))
-    if not table.entries or len(table.entries) < len(table.rows) / 2:
+    if not table.is_convincing:
         return None
-    header, _ = table._header_and_body()
-    if cfg.text_key.casefold() in map(str.casefold, header):  # documents, in a column of a table
-        return None
-    return table
+    has_documents = cfg.text_key.casefold() in map(str.casefold, table.header)
+    return None if has_documents else table
 
 
 if __name__ == "__main__":

@@ -236,7 +236,9 @@ def sum_over_ranks(*values: float | Tensor) -> list[float]:
 
 def _from_all_ranks(value: Any) -> list[Any]:
     """Horovod: every worker's value, in the order of the ranks. Every worker must call this, and all get the list."""
-    return hvd.allgather_object(value) if _world_size() > 1 else [value]
+    if _world_size() == 1:
+        return [value]
+    return hvd.allgather_object(value, name="values")  # Else it is named by the value's type, which may differ.
 
 
 def wrap_optimizer(model: GPTModel, cfg: Config) -> Any:

@@ -43,17 +43,30 @@ def _options(cuda: bool) -> dict[str, str]:
     return options
 
 
+def _write_wrapper(compiler: str, path: Path) -> None:
+    """Horovod's CMake forces C++14 and strips -std= from CXXFLAGS, but torch's headers need C++20.
+
+    The last -std= on a command line wins, so a wrapper that appends ours needs no source edit. CMake also makes
+    the wrapper nvcc's host compiler. Those calls must stay as they are: nvcc expects the dialect that it asked for.
+    """
+    extra = "-std=c++20 -g0 -include cstdint"
+    version = subprocess.run([compiler, "-dumpversion"], capture_output=True, text=True).stdout
+    if int(version.split(".")[0]) >= 14:
+        extra += " -DFLATBUFFERS_USE_STD_SPAN"
+    call = f'exec {shlex.quote(compiler)} "$@"'
+    lines = [
+        "#!/bin/sh",
+        f'case "$*" in *__CUDACC__* | *__CUDA_ARCH*) {call} ;; esac',
+        f"{call} {extra}",
+    ]
+    path.write_text("\n".join(lines) + "\n")
+    path.chmod(0o755)
+
+
 def _build(compiler: str, options: dict[str, str], folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        # Horovod's CMake forces C++14 and strips -std= from CXXFLAGS, but torch's headers need C++20.
-        # The last -std= on a command line wins, so a wrapper that appends ours needs no source edit.
-        extra = "-std=c++20 -g0 -include cstdint"
-        version = subprocess.run([compiler, "-dumpversion"], capture_output=True, text=True).stdout
-        if int(version.split(".")[0]) >= 14:
-            extra += " -DFLATBUFFERS_USE_STD_SPAN"
         wrapper = Path(scratch, "c++")
-        wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(compiler)} "$@" {extra}\n')
-        wrapper.chmod(0o755)
+        _write_wrapper(compiler, wrapper)
         env = os.environ | options | {"CXX": str(wrapper), "MAKEFLAGS": f"-j{min(os.cpu_count() or 1, 8)}"}
         env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"  # for a cmake from pip
         flags = ["--no-build-isolation", "--no-deps", "--no-cache-dir", "--wheel-dir", scratch]
@@ -78,8 +91,14 @@ def main() -> None:
         recipe += "cuda"
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "distributed-from-scratch"
     folder = cache / "horovod" / hashlib.sha256(recipe.encode()).hexdigest()[:16]
-    parts = ["Gloo"] + ["MPI"] * ("HOROVOD_WITH_MPI" in options) + ["NCCL"] * ("HOROVOD_NCCL_HOME" in options)
-    subprocess.run([*_PIP, "install", "-q", *_BUILD_NEEDS, *([] if shutil.which("cmake") else ["cmake"])], check=True)
+    parts = ["Gloo"]
+    if "HOROVOD_WITH_MPI" in options:
+        parts.append("MPI")
+    if "HOROVOD_NCCL_HOME" in options:
+        parts.append("NCCL")
+
+    needs = _BUILD_NEEDS if shutil.which("cmake") else [*_BUILD_NEEDS, "cmake"]
+    subprocess.run([*_PIP, "install", "-q", *needs], check=True)
     if not any(folder.glob("*.whl")):
         print(f"Building Horovod with {', '.join(parts)}: about 10 minutes on 2 cores, once.", flush=True)
         _build(str(compiler), options, folder)
