@@ -19,10 +19,9 @@ import json
 import math
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -123,14 +122,15 @@ class _ModelSettings:
 class _ParallelSettings:
     """parallelism"""
 
+    # These describe the `machine`: they change the speed and the memory, and not the result.
     expert_parallel_degree: int = setting(0, "ranks that share out the experts (else the most that can)", machine=True)
     use_expert_parallel: bool = setting(True, "without it, that degree is 1 unless given", machine=True)
     sharding: Literal["", "none", "stage1", "stage2", "stage3"] = setting("stage3", "what FSDP splits", machine=True)
     sharding_parallel_degree: int = setting(0, "shard over so many ranks, and replicate that (else all)", machine=True)
     pipeline_parallel_degree: int = setting(1, "ranks that the layers are shared out among", machine=True)
     pipeline_parallel_config: str = setting("", "use_dualpipev: that schedule in place of 1F1B", machine=True)
-    recompute: bool = setting(False, "redo each block's forward during backward, to save memory", machine=True)
-    no_recompute_layers: tuple[str, ...] = setting((), "except for these layers", machine=True)
+    recompute: bool = setting(False, "redo each block's forward during backward, to save memory")
+    no_recompute_layers: tuple[str, ...] = setting((), "except for these layers")
 
 
 @dataclass
@@ -161,12 +161,25 @@ class Config(_ParallelSettings, _ModelSettings, _ExpertSettings, common.Pretrain
 #####################################
 
 
-def _create_dataloader(dataset: Any, cfg: Config, first_step: int, layout: "_Layout") -> DataLoader[Any]:
+# A BlendedDataset is an endless stream of windows from one or more datasets, shuffled by the seed.
+# Every rank has the whole stream, and takes the same global batch from it in each step.
+
+
+def _create_dataloader(dataset: Any, cfg: Config, first_step: int, layout: "Layout") -> DataLoader[Any]:
     """One item per optimizer step: this rank's inputs and targets, each (passes, batch, tokens)."""
-    # Every rank draws the same global batch from the blend, and then takes its own share.
-    batches = (dataset.next_starts(cfg.global_batch_size) for _ in range(first_step, cfg.max_steps))
-    sampler = (layout.my_share(starts, cfg.batch_size) for starts in batches)
-    return DataLoader(dataset, batch_size=None, sampler=sampler, pin_memory=layout.device.type == "cuda")
+    sampler = _my_windows(dataset, cfg, first_step, layout)
+    return DataLoader(dataset, batch_size=None, sampler=sampler, pin_memory=cfg.device.startswith("cuda"))
+
+
+def _my_windows(dataset: common.BlendedDataset, cfg: Config, first_step: int, layout: "Layout") -> Iterator[np.ndarray]:
+    for _ in range(first_step, cfg.max_steps):
+        starts = dataset.next_starts(cfg.global_batch_size)  # Nothing in this line depends on the rank.
+        yield _my_share(starts, cfg.batch_size, layout)
+
+
+def _my_share(starts: np.ndarray, batch_size: int, layout: "Layout") -> np.ndarray:
+    """EP, FSDP: this rank's windows, as (passes, batch). PP ranks work together, on the same windows."""
+    return common.deal(starts, layout.data_ranks, batch_size)[layout.data_rank]
 
 
 #####################################
@@ -530,7 +543,7 @@ class MoEModel(nn.Module):
         super().__init__()
         self.cfg = cfg
         self.embed_tokens: Any = nn.Embedding(cfg.padded_vocab_size, cfg.emb_dim)
-        self.layers = nn.ModuleDict({str(i): TransformerBlock(cfg, i) for i in range(cfg.n_layers)})
+        self.layers: Any = nn.ModuleDict({str(i): TransformerBlock(cfg, i) for i in range(cfg.n_layers)})
         self.norm: Any = nn.RMSNorm(cfg.emb_dim, cfg.norm_eps)
         self.lm_head: Any = nn.Linear(cfg.emb_dim, cfg.padded_vocab_size, bias=False)
         self.tie_weights()
@@ -559,7 +572,7 @@ class MoEModel(nn.Module):
         x = self.norm(x[:, -1:] if caches else x)
         if targets is None:
             return self.lm_head(x)
-        return common.chunked_loss(x, self.lm_head.weight, targets)
+        return common.head_loss(x, self.lm_head, targets)  # the cross-entropy of lm_head(x), in little memory
 
 
 @torch.no_grad()
@@ -583,86 +596,188 @@ def generate(
 
 
 #####################################
-# Distributed set-up
+# Distributed set-up: who does what
 #####################################
 
 
 def _distributed_setup() -> None:
-    """EP, FSDP, PP: join the other ranks. torchrun starts them, and tells each who it is in environment variables."""
+    """EP, FSDP, PP: join the other ranks. torchrun starts them, and tells each who it is."""
     # Two libraries move tensors: NCCL those on a GPU, and gloo the rest.
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
     backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    # The backend alone would do under torchrun. The rest lets plain `python` and restarts work too.
     dist.init_process_group(backend, **_where_to_meet())
 
 
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1  # A notebook has no process group.
+
+
 def _sum_over_ranks(*values: float | Tensor) -> list[float]:
-    """Add up each value over all ranks. Every rank must call this, and all get the result."""
+    """EP, FSDP, PP: add up each value over all ranks. Every rank must call this, and all get the result."""
     totals = torch.tensor([float(value) for value in values], dtype=torch.float64)
-    dist.all_reduce(totals)
+    if _world_size() > 1:
+        dist.all_reduce(totals)
     return totals.tolist()
 
 
 def _from_all_ranks(value: Any) -> list[Any]:
-    """Every rank's value, in the order of the ranks. Every rank must call this, and all get the list."""
-    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)  # A notebook has no process group.
-    if len(values) > 1:
+    """EP, FSDP, PP: every rank's value, in the order of the ranks. All must call this, and all get the list."""
+    values = [value] * _world_size()
+    if _world_size() > 1:
         dist.all_gather_object(values, value)
     return values
 
 
-def _is_stack(tensor: Tensor) -> bool:
-    """EP: the experts' stacked matrices are the only weights with three dimensions."""
-    return tensor.ndim == 3
-
-
 def _whole(tensor: Tensor) -> Tensor:
-    """FSDP, EP: a DTensor is a tensor of which each rank holds a piece. This puts it together."""
+    """EP, FSDP: a DTensor is a tensor of which each rank holds a piece. This puts it together."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _local(tensor: Any) -> Tensor:
-    """FSDP, EP: this rank's own piece of a DTensor."""
+    """EP, FSDP: this rank's own piece of a DTensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-class _Layout:
-    """Where this rank stands among the others. The same ranks form two grids: one for experts, one for all else."""
+@dataclass(frozen=True)
+class Layout:
+    """How many ranks do what, and what follows for one of them."""
 
-    def __init__(self, cfg: Config, device: torch.device) -> None:
+    pp: int = 1  # PP: these ranks hold different layers.
+    replicate: int = 1  # FSDP: these take different windows,
+    shard: int = 1  # FSDP: and so do these, which also hold different slices of each weight.
+    # Experts need no ranks of their own. For them, those that take different windows are arranged anew:
+    ep: int = 1  # EP: these hold different experts,
+    expert_shard: int = 1  # FSDP: these hold different slices of the same ones, and any others are replicas.
+    rank: int = 0
+
+    @property
+    def data_ranks(self) -> int:
+        """EP, FSDP: into how many shares a global batch is cut."""
+        return self.replicate * self.shard
+
+    @property
+    def expert_replicate(self) -> int:
+        return self.data_ranks // (self.ep * self.expert_shard)
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank % self.data_ranks
+
+    @property
+    def pp_rank(self) -> int:
+        return self.rank // self.data_ranks
+
+    def stages(self, cfg: Config) -> list[int]:
+        """PP: this rank's."""
+        return [stage for stage, pp_rank in enumerate(_stage_ranks(cfg)) if pp_rank == self.pp_rank]
+
+
+class _Meshes:
+    """EP, FSDP, PP: the same ranks in two grids. Those along an axis form a group, with collectives of its own."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self.layout = layout
         self.device = device
-        self.pp_size = cfg.pipeline_parallel_degree
-        self.ep_size = cfg.expert_parallel_degree
-        self.data_ranks = dist.get_world_size() // self.pp_size  # EP needs no ranks of its own: all read other windows
-        self.pp_rank, self.data_rank = divmod(dist.get_rank(), self.data_ranks)
+        self.dense = self._grid(pp=layout.pp, replicate=layout.replicate, shard=layout.shard)
+        # EP talks the most, so its ranks are neighbours: the last axis.
+        self.experts = self._grid(
+            pp=layout.pp, replicate=layout.expert_replicate, shard=layout.expert_shard, ep=layout.ep
+        )
 
-        kind = "cuda" if device.type == "cuda" else "cpu"
-        axes = ("pp", "replicate", "shard")
-        shards = _shard_count(cfg, self.data_ranks)
-        self.mesh = init_device_mesh(kind, (self.pp_size, self.data_ranks // shards, shards), mesh_dim_names=axes)
+    def _grid(self, **axes: int) -> DeviceMesh:
+        kind = "cuda" if self.device.type == "cuda" else "cpu"
+        mesh = init_device_mesh(kind, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        for group in mesh.get_all_groups():
+            group.set_timeout(common.NO_TIMEOUT)
+        return mesh
 
-        # EP: neighbours hold different experts. FSDP: those who hold the same ones split them further.
-        holders = self.data_ranks // self.ep_size
-        expert_shards = _expert_shard_count(cfg, self.data_ranks)
-        shape = (self.pp_size, holders // expert_shards, expert_shards, self.ep_size)
-        self.expert_mesh = init_device_mesh(kind, shape, mesh_dim_names=(*axes, "ep"))
 
-        # PP: the rank that holds each stage. DualPipeV folds the pipeline into a V, such as 0 1 1 0.
-        self.stage_ranks = list(range(self.pp_size))
-        if cfg._dualpipev:
-            self.stage_ranks += self.stage_ranks[::-1]
-        self.my_stages = [stage for stage, rank in enumerate(self.stage_ranks) if rank == self.pp_rank]
-        self.pp_group = self.mesh["pp"].get_group()
+def _build_stages(cfg: Config, meshes: _Meshes, folder: Path | None) -> Any:
+    """This rank's part of the model, as a list of stages. Without PP, the one stage has all the layers.
 
-    def my_share(self, starts: np.ndarray, batch_size: int) -> np.ndarray:
-        """FSDP, EP: this rank's windows, as (passes, batch). The ranks of a pipeline work on the same windows."""
-        return common.deal(starts, self.data_ranks, batch_size)[self.data_rank]
+    It is cut up first, and given memory only then. `folder` has the weights to start from, if any.
+    """
+    layout = meshes.layout
+    stages = nn.ModuleList()
+    for stage in layout.stages(cfg):
+        with torch.device("meta"):  # shapes only: no rank ever holds the whole model
+            model = MoEModel(cfg)
+            _keep_my_stage(model, cfg, stage)
+            if layout.ep > 1:
+                _apply_ep(model, cfg, meshes.experts["ep"])
+        _compile_and_recompute(model, cfg)
+        if layout.data_ranks > 1:
+            _apply_fsdp(model, cfg, meshes)
+        stages.append(model)
+    _materialize(stages, cfg, meshes.device, folder)
+    return stages
+
+
+def _compile_and_recompute(model: MoEModel, cfg: Config) -> None:
+    for i, block in model.layers.items():
+        if cfg.compile:
+            block.forward = torch.compile(block.forward)
+        # Keep only the block's input for backward. EP: its tokens then travel to the experts a second time.
+        if cfg.recompute and i not in cfg.no_recompute_layers:
+            block.forward = partial(recompute, block.forward, use_reentrant=False)
+
+
+#####################################
+# EP: split the experts
+#####################################
+
+
+def _apply_ep(model: MoEModel, cfg: Config, mesh: DeviceMesh) -> None:
+    for mixture in _mixtures(model):
+        mixture.experts = _SpreadExperts(cfg, mesh)
+
+
+def _mixtures(model: nn.Module) -> list[MixtureOfExperts]:
+    return [module for module in model.modules() if isinstance(module, MixtureOfExperts)]
+
+
+def _is_stack(tensor: Tensor) -> bool:
+    """The experts' stacked matrices are the only weights with three dimensions."""
+    return tensor.ndim == 3
+
+
+class _SpreadExperts(Experts):
+    """EP: computes what Experts does, though each rank holds only some. The weights stay, and the tokens travel."""
+
+    def __init__(self, cfg: Config, mesh: DeviceMesh) -> None:
+        super().__init__(cfg)
+        self.group = mesh.get_group()
+        for name, stack in list(self.named_parameters()):  # EP: Shard(0) deals out whole experts
+            mine = distribute_tensor(stack, mesh, [Shard(0)], src_data_rank=None)
+            setattr(self, name, nn.Parameter(mine))
+
+    @torch.compiler.disable  # The number of rows that arrive changes with every call.
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        # EP: first tell each rank how many rows are coming for each of its experts.
+        outgoing = counts.view(self.group.size(), -1)  # (ranks, experts on a rank)
+        incoming = torch.empty_like(outgoing)
+        dist.all_to_all_single(incoming, outgoing, group=self.group)
+        sent, received = torch.stack([outgoing, incoming]).sum(dim=2).tolist()  # the one wait for a GPU
+
+        # EP: the rows are sorted by expert, and so by the rank that they are for. Send them.
+        rows = _AllToAll.apply(rows, sent, received, self.group)
+
+        # They arrive sorted by sender first. Sort them by expert, run those, and undo the sorting.
+        experts = torch.arange(incoming.shape[1], device=rows.device).repeat(len(incoming))  # 0 1 0 1 0 1 0 1
+        expert_of_row = experts.repeat_interleave(incoming.flatten(), output_size=len(rows))
+        order = expert_of_row.argsort(stable=True)
+        rows = super().forward(rows.index_select(0, order), incoming.sum(dim=0))
+        rows = rows.index_select(0, order.argsort())
+
+        return _AllToAll.apply(rows, received, sent, self.group)  # EP: each result goes back to its token
 
 
 class _AllToAll(torch.autograd.Function):
-    """EP: send sent[r] rows to each rank r, and receive received[r] from it. The gradients go the opposite way."""
+    """EP: send sent[r] rows to each rank r, and receive received[r] from it. Their gradients go the opposite way."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
         ctx.way_back = (received, sent, group)
         arrived = rows.new_empty(sum(received), rows.shape[1])
         dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
@@ -673,321 +788,293 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(grads[0], *ctx.way_back), None, None, None
 
 
-class _SpreadExperts(Experts):
-    """EP: computes what Experts does, though each rank holds only some. The weights stay, and the tokens travel."""
-
-    def __init__(self, cfg: Config, mesh: DeviceMesh) -> None:
-        super().__init__(cfg)
-        self.group = mesh.get_group()
-        for name, stack in list(self.named_parameters()):  # EP: Shard(0) deals out whole experts
-            setattr(self, name, nn.Parameter(distribute_tensor(stack, mesh, [Shard(0)], src_data_rank=None)))
-
-    @torch.compiler.disable  # The number of rows that arrive changes with every call.
-    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
-        # EP: first tell each rank how many rows are coming for each of its experts.
-        outgoing = counts.view(self.group.size(), -1)  # (ranks, experts on a rank)
-        incoming = torch.empty_like(outgoing)
-        dist.all_to_all_single(incoming, outgoing, group=self.group)
-        sent, received = torch.stack([outgoing, incoming]).sum(dim=2).tolist()  # the one wait for a GPU
-
-        # EP: the rows are sorted by expert, and so by the rank that they are for.
-        rows = _AllToAll.apply(rows, sent, received, self.group)
-
-        # They arrive sorted by sender, and only then by expert.
-        experts = torch.arange(incoming.shape[1], device=rows.device).repeat(len(incoming))
-        order = experts.repeat_interleave(incoming.flatten(), output_size=len(rows)).argsort(stable=True)
-        rows = super().forward(rows.index_select(0, order), incoming.sum(dim=0))
-        rows = rows.index_select(0, order.argsort())
-
-        return _AllToAll.apply(rows, received, sent, self.group)  # EP: each result goes back to its token
+def _average_expert_gradients(stages: Any, layout: Layout) -> None:
+    """EP: an expert's gradient adds up all data ranks' tokens, but FSDP divided it only by the ranks that hold it."""
+    for p in stages.parameters():
+        if _is_stack(p):
+            _local(p.grad).div_(layout.ep)
 
 
-def _mixtures(model: nn.Module) -> list[MixtureOfExperts]:
-    return [module for module in model.modules() if isinstance(module, MixtureOfExperts)]
+#####################################
+# FSDP: split what is stored
+#####################################
+
+
+def _apply_fsdp(model: MoEModel, cfg: Config, meshes: _Meshes) -> None:
+    """FSDP: each rank keeps a slice of every weight, and of its gradient and AdamW's averages.
+
+    A block's weights are gathered just before it runs. Its gradients are averaged and scattered just after.
+    """
+    dtype = getattr(torch, cfg.dtype)
+    precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    # FSDP: stage3 frees a block's weights after forward. PP: under DualPipeV, that would give wrong gradients.
+    free_early = cfg.sharding not in ("stage1", "stage2") and meshes.layout.pp == 1
+    shard = partial(fully_shard, mp_policy=precision, reshard_after_forward=free_early)
+
+    # EP: experts are gathered only among the ranks that hold the same ones. EP has cut dimension 0, so FSDP cuts 1.
+    for mixture in _mixtures(model):
+        shard(mixture.experts, mesh=_fsdp_axes(meshes.experts), shard_placement_fn=lambda _: Shard(1))
+    for block in model.layers.values():
+        shard(block, mesh=_fsdp_axes(meshes.dense))
+    shard(model, mesh=_fsdp_axes(meshes.dense), reshard_after_forward=False)  # what is left: the embedding and the head
+
+
+def _fsdp_axes(mesh: DeviceMesh) -> DeviceMesh:
+    """FSDP: given two axes, it replicates along the first."""
+    return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
+
+
+def _choose_what_to_send(model: FSDPModule, sharding: str, is_last_pass: bool) -> None:
+    """FSDP: between a step's passes, the stages trade memory for traffic."""
+    keeps_whole_gradients = sharding == "stage1"
+    keeps_whole_weights = sharding in ("stage1", "stage2")
+    model.set_requires_gradient_sync(is_last_pass or not keeps_whole_gradients)
+    model.set_reshard_after_backward(is_last_pass or not keeps_whole_weights)
+    model.set_requires_all_reduce(is_last_pass)  # among replicas
+
+
+#####################################
+# PP: split the layers
+#####################################
+
+
+def _stage_ranks(cfg: Config) -> list[int]:
+    """PP: who holds each stage. With 1F1B it is 0 1 2 3. DualPipeV folds twice as many into a V: 0 1 2 3 3 2 1 0."""
+    ranks = list(range(cfg.pipeline_parallel_degree))
+    return ranks + ranks[::-1] if cfg._dualpipev else ranks
 
 
 def _stage_of(name: str, cfg: Config) -> int:
     """PP: the stage that holds a part. The embedding is in the first, and the head in the last."""
-    n_stages = _stage_count(cfg)
+    n_stages = len(_stage_ranks(cfg))
     if name.startswith("layers."):
-        return int(name.split(".")[1]) * n_stages // cfg.n_layers
+        layer = int(name.split(".")[1])
+        return layer * n_stages // cfg.n_layers
     return 0 if name.startswith("embed_tokens") else n_stages - 1
 
 
-def _keep_stage(model: MoEModel, stage: int) -> None:
+def _keep_my_stage(model: MoEModel, cfg: Config, stage: int) -> None:
     """PP: a stage is the model with the other stages' parts deleted."""
     for i in list(model.layers):
-        if _stage_of(f"layers.{i}", model.cfg) != stage:
+        if _stage_of(f"layers.{i}", cfg) != stage:
             del model.layers[i]
     for name in ("embed_tokens", "norm", "lm_head"):
-        if _stage_of(name, model.cfg) != stage:
+        if _stage_of(name, cfg) != stage:
             setattr(model, name, None)
 
 
-def _apply_fsdp(model: MoEModel, cfg: Config, layout: _Layout) -> None:
-    """FSDP: each rank keeps a slice of every weight. A block's are gathered just before it runs."""
-    precision = MixedPrecisionPolicy(getattr(torch, cfg.dtype), torch.float32, cast_forward_inputs=False)
-    # FSDP: stage3 gathers a block again for backward. PP: under DualPipeV, that would give wrong gradients.
-    free_early = cfg.sharding == "stage3" and layout.pp_size == 1
-    shard = partial(fully_shard, mp_policy=precision, reshard_after_forward=free_early)
-    # EP: experts are gathered only among the ranks that hold the same ones. EP has cut dimension 0, so FSDP cuts 1.
-    for mixture in _mixtures(model):
-        shard(mixture.experts, mesh=_fsdp_axes(layout.expert_mesh), shard_placement_fn=lambda _: Shard(1))
-    for block in model.layers.values():
-        shard(block, mesh=_fsdp_axes(layout.mesh))
-    shard(model, mesh=_fsdp_axes(layout.mesh), reshard_after_forward=False)  # the embedding and the head
+class _Pipeline:
+    """PP: each stage sends its activations to the next, and their gradients back. It sends no weights."""
+
+    def __init__(self, stages: Any, cfg: Config, meshes: _Meshes) -> None:
+        self.cfg = cfg
+        self.layout = meshes.layout
+        self.group = meshes.dense.get_group("pp")
+        self.stages = dict(zip(self.layout.stages(cfg), stages, strict=True))
+        self.schedule: Any = None
+        self.weight = 1.0  # of the loss, in backward
+
+    def train(self, inputs: Tensor, targets: Tensor, loss_weights: Tensor, weight: float) -> list[Tensor]:
+        """The loss of each micro-batch on the last stage's rank, and none on the others."""
+        if self.schedule is None:
+            self.schedule = self._create_schedule(inputs)
+        self.weight = weight
+        # The schedule cuts these into micro-batches again.
+        first = [inputs.flatten(0, 1)] if 0 in self.stages else []  # PP: the other stages receive theirs
+        for_all = {"targets": targets.flatten(0, 1), "loss_weights": loss_weights.flatten(0, 1)}
+        weighted: list[Tensor] = []
+        with common.autocast(self.cfg, inputs.device):
+            self.schedule.step(*first, **for_all, target=for_all["targets"], losses=weighted, return_outputs=False)
+        if self.cfg.tie_head:
+            self._add_tied_gradients()
+        return [loss.detach() / weight for loss in weighted]
+
+    def _create_schedule(self, inputs: Tensor) -> Any:
+        """PP: the order of each rank's forwards and backwards."""
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleDualPipeV
+
+        activations = self._blank_activations(inputs[0]).requires_grad_()
+        loss = torch.empty((), device=inputs.device, requires_grad=True)
+        stages: list[Any] = []
+        for number, model in self.stages.items():
+            stage = PipelineStage(
+                model,
+                number,
+                len(_stage_ranks(self.cfg)),
+                inputs.device,
+                # Without examples, PyTorch would learn the shapes from a trial pass, which the routers would count.
+                input_args=inputs[0] if model.embed_tokens else activations,
+                output_args=loss if model.lm_head else activations,
+                group=self.group,
+                dw_builder=None if _halves_backward(self.cfg) else _nothing_put_off,
+            )
+            stages.append(stage)
+        if self.cfg._dualpipev:
+            return ScheduleDualPipeV(stages, len(inputs), self._weigh, scale_grads=False)
+        return Schedule1F1B(stages[0], len(inputs), self._weigh, scale_grads=False)
+
+    def _weigh(self, loss: Tensor, _targets: Tensor) -> Tensor:
+        return loss * self.weight  # The last stage has computed the loss itself.
+
+    def _blank_activations(self, inputs: Tensor) -> Tensor:
+        """PP: room for what one stage sends to the next: (batch, tokens, emb_dim)."""
+        return inputs.new_empty(*inputs.shape, self.cfg.emb_dim, dtype=_shortcut_dtype(self.cfg, self.layout))
+
+    @torch.no_grad()
+    def _add_tied_gradients(self) -> None:
+        """PP: the first and the last stage each have a copy of a tied head. With the same gradient, they stay alike."""
+        copies = [stage.embed_tokens or stage.lm_head for stage in self.stages.values()]
+        gradients = [_local(copy.weight.grad) for copy in copies if copy]
+        if len(gradients) == 2:  # In a V, one rank has both.
+            gradients[0] += gradients[1]
+            gradients[1].copy_(gradients[0])
+        elif gradients:
+            [mine] = gradients
+            theirs = torch.empty_like(mine)
+            other_end = self.layout.pp - 1 - self.layout.pp_rank
+            send = dist.P2POp(dist.isend, mine, group=self.group, group_peer=other_end)
+            receive = dist.P2POp(dist.irecv, theirs, group=self.group, group_peer=other_end)
+            for transfer in dist.batch_isend_irecv([send, receive]):
+                transfer.wait()
+            mine += theirs
+
+    def evaluate(self, inputs: Tensor, targets: Tensor) -> float:
+        """PP: with no backward there is nothing to schedule. Receive, compute, and send."""
+        ranks = _stage_ranks(self.cfg)
+        x = inputs
+        for number, stage in self.stages.items():
+            if number > 0 and number - 1 not in self.stages:
+                x = self._blank_activations(inputs)
+                dist.recv(x, group=self.group, group_src=ranks[number - 1])
+            x = stage(x, targets)
+            if stage.lm_head:
+                return x.item()
+            if number + 1 not in self.stages:
+                dist.send(x, group=self.group, group_dst=ranks[number + 1])
+        return 0.0
 
 
-def _fsdp_axes(mesh: DeviceMesh) -> DeviceMesh:
-    return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
+def _halves_backward(cfg: Config) -> bool:
+    """PP: DualPipeV sends a stage's input its gradient at once, and may leave the weights' for an idle moment.
+
+    A compiled block can't be halved like that, and a recomputed one would run again for each weight.
+    """
+    return cfg._dualpipev and not (cfg.compile or cfg.recompute)
 
 
-def _recomputed(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Keep only the inputs, and run `forward` again during backward. EP: the tokens then travel again, too."""
-
-    def forward_without_keeping(*inputs: Any) -> Tensor:
-        return recompute(forward, *inputs, use_reentrant=False)
-
-    return forward_without_keeping
-
-
-def _build_stage(cfg: Config, layout: _Layout, stage: int) -> MoEModel:
-    """This rank's part of one stage. It is cut up first, and given memory only then: no rank holds the whole."""
-    with torch.device("meta"):  # shapes only
-        model = MoEModel(cfg)
-        _keep_stage(model, stage)
-        if layout.ep_size > 1:
-            for mixture in _mixtures(model):
-                mixture.experts = _SpreadExperts(cfg, layout.expert_mesh["ep"])
-    for i, block in model.layers.items():
-        if cfg.compile:  # inside the recomputing, where a break in the graph would turn compiling off
-            block.forward = torch.compile(block.forward)
-        if cfg.recompute and i not in cfg.no_recompute_layers:
-            block.forward = _recomputed(block.forward)
-    if layout.data_ranks > 1:
-        _apply_fsdp(model, cfg, layout)
-    _give_memory(model, layout.device)
-    return model
+def _nothing_put_off() -> Callable[[], None]:
+    """PP: a stage that is given this does each backward whole, and the result in place of the second half."""
+    return lambda: None
 
 
 #####################################
 # Training
 #####################################
 
-_CLIPPING_EPS = 1e-6  # guards against dividing by a norm of zero
-_LOSS_SCALE_INTERVAL = 2000  # steps after which float16's loss scale doubles
-
 
 class _Passes:
-    """Runs a step's micro-batches through the whole model. Each method returns this rank's part of the loss sum."""
+    """Runs micro-batches through the whole model. Each method returns this rank's share of the sum of the losses."""
 
-    def __init__(self, stages: list[MoEModel], layout: _Layout) -> None:
-        self.stages = stages  # With no pipeline, the one stage is the whole model.
-        self.layout = layout
-        self.cfg = stages[0].cfg
+    def __init__(self, stages: Any, cfg: Config, meshes: _Meshes) -> None:
+        self.stages = stages
+        self.cfg = cfg
+        self.meshes = meshes
+        self.layout = meshes.layout
+        self.device = meshes.device
+        self.pipeline = _Pipeline(stages, cfg, meshes) if self.layout.pp > 1 else None
 
     def train(self, inputs: Tensor, targets: Tensor, weight: float) -> Tensor:
-        """Add up the gradients of `weight` times the loss. The tensors are (passes, batch, tokens)."""
-        [model] = self.stages
-        cfg = self.cfg
+        """Leave the gradient of `weight` times that sum, averaged over the data ranks."""
+        inputs = inputs.to(self.device, non_blocking=True)  # (passes, batch, tokens)
+        targets = targets.to(self.device, non_blocking=True)
         loss_weights = weight * (targets != common.IGNORE)
-        loss_sum = torch.zeros((), device=inputs.device)
+        run = self.pipeline.train if self.pipeline else self._in_turn
+        losses = run(inputs, targets, loss_weights, weight)
+        if self.layout.ep > 1:
+            _average_expert_gradients(self.stages, self.layout)
+        return sum(losses, torch.zeros((), device=self.device))  # stays on the device: reading it would stall a GPU
+
+    def _in_turn(self, inputs: Tensor, targets: Tensor, loss_weights: Tensor, weight: float) -> list[Tensor]:
+        [model] = self.stages
+        losses = []
         for i in range(len(inputs)):
             if isinstance(model, FSDPModule):
-                last = i == len(inputs) - 1
-                # FSDP: stage1 piles up whole gradients until the last pass. The others scatter them after each.
-                model.set_requires_gradient_sync(last or cfg.sharding != "stage1")
-                model.set_requires_all_reduce(last)  # among replicas
-                model.set_reshard_after_backward(last or cfg.sharding == "stage3")
-            with torch.profiler.record_function("forward"), common.autocast(cfg, inputs.device):
+                _choose_what_to_send(model, self.cfg.sharding, is_last_pass=i == len(inputs) - 1)
+            with torch.profiler.record_function("forward"), common.autocast(self.cfg, self.device):
                 loss = model(inputs[i], targets[i], loss_weights[i])
             (loss * weight).backward()
-            loss_sum += loss.detach()
-        return loss_sum
+            losses.append(loss.detach())
+        return losses
 
-    def score(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """The same without gradients, for one micro-batch: (batch, tokens)."""
-        return self.stages[0](inputs, targets)
-
-
-class _Pipeline(_Passes):
-    """PP: the same, where each rank holds one stage, or under DualPipeV two."""
-
-    def __init__(self, stages: list[MoEModel], layout: _Layout) -> None:
-        super().__init__(stages, layout)
-        self.by_index = dict(zip(layout.my_stages, stages, strict=True))
-        self.schedule: Any = None
-        self.weight = 1.0
-
-    def train(self, inputs: Tensor, targets: Tensor, weight: float) -> Tensor:
-        if self.schedule is None:
-            self.schedule = self._create_schedule(inputs)
-        self.weight = weight
-        # PP: the schedule cuts its arguments into micro-batches. Only the first stage takes the inputs.
-        first = [inputs.flatten(0, 1)] if 0 in self.by_index else []
-        targets = targets.flatten(0, 1)
-        for_all = {"targets": targets, "loss_weights": weight * (targets != common.IGNORE)}
-        losses: list[Tensor] = []  # stays empty but on the last stage's rank
-        with common.autocast(self.cfg, inputs.device):
-            self.schedule.step(*first, **for_all, target=targets, losses=losses, return_outputs=False)
-        if self.cfg.tie_head:
-            self._sum_tied_gradients()
-        return sum((loss.detach() for loss in losses), torch.zeros((), device=inputs.device)) / weight
-
-    def score(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """PP: with no backward there is nothing to schedule. Each stage receives, computes and sends."""
-        layout = self.layout
-        x = inputs
-        for index, stage in self.by_index.items():
-            if not stage.embed_tokens and index - 1 not in self.by_index:
-                x = self._activations(inputs)
-                dist.recv(x, group=layout.pp_group, group_src=layout.stage_ranks[index - 1])
-            x = stage(x, targets)
-            if stage.lm_head:
-                return x
-            if index + 1 not in self.by_index:
-                dist.send(x, group=layout.pp_group, group_dst=layout.stage_ranks[index + 1])
-        return torch.zeros(())
-
-    def _activations(self, inputs: Tensor) -> Tensor:
-        """PP: room for what one stage hands the next. Under FSDP even the embedding is in --dtype."""
-        dtype = getattr(torch, self.cfg.dtype) if self.layout.data_ranks > 1 else torch.float32
-        return inputs.new_empty(*inputs.shape, self.cfg.emb_dim, dtype=dtype)
-
-    def _weigh(self, loss: Tensor, _targets: Tensor) -> Tensor:
-        return loss * self.weight
-
-    def _create_schedule(self, inputs: Tensor) -> Any:
-        from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleDualPipeV
-
-        cfg = self.cfg
-        activations = self._activations(inputs[0]).requires_grad_()
-        loss = torch.zeros((), device=inputs.device, requires_grad=True)
-        # PP: DualPipeV puts off the weights' half of some backward passes, to fill idle time with. A compiled block
-        # can't be halved, and a recomputed one would run again for each weight. Those do it all at once.
-        nothing_put_off = (lambda: lambda: None) if cfg.compile or cfg.recompute else None
-        stages: list[Any] = [
-            PipelineStage(
-                stage,
-                index,
-                len(self.layout.stage_ranks),
-                inputs.device,
-                # Without examples, torch would learn the shapes from a trial pass, which the routers would count.
-                input_args=inputs[0] if stage.embed_tokens else activations,
-                output_args=loss if stage.lm_head else activations,
-                group=self.layout.pp_group,
-                dw_builder=nothing_put_off,
-            )
-            for index, stage in self.by_index.items()
-        ]
-        if cfg._dualpipev:
-            return ScheduleDualPipeV(stages, len(inputs), self._weigh, scale_grads=False)
-        return Schedule1F1B(stages[0], len(inputs), self._weigh, scale_grads=False)
-
-    def _sum_tied_gradients(self) -> None:
-        """PP: the first and the last stage each have a copy of a tied head. With the same gradient, they stay equal."""
-        ends = [stage.embed_tokens or stage.lm_head for stage in self.stages]
-        grads = [_local(end.weight.grad) for end in ends if end]
-        if len(grads) == 2:  # Under DualPipeV, one rank has both.
-            grads[0] += grads[1]
-            grads[1].copy_(grads[0])
-        elif grads:
-            other_end = self.layout.pp_size - 1 - self.layout.pp_rank
-            transfer = partial(dist.P2POp, group=self.layout.pp_group, group_peer=other_end)
-            theirs = torch.empty_like(grads[0])
-            for work in dist.batch_isend_irecv([transfer(dist.isend, grads[0]), transfer(dist.irecv, theirs)]):
-                work.wait()
-            grads[0] += theirs
+    def evaluate(self, inputs: Tensor, targets: Tensor) -> float:
+        inputs = inputs.to(self.device)  # (batch, tokens)
+        targets = targets.to(self.device)
+        uncompiled = torch.compiler.set_stance("force_eager") if self.cfg.compile else nullcontext()  # too short to pay
+        with uncompiled, common.autocast(self.cfg, self.device):
+            if self.pipeline:
+                return self.pipeline.evaluate(inputs, targets)
+            return self.stages[0](inputs, targets).item()
 
 
-def _rebalance(stages: list[MoEModel], cfg: Config, layout: _Layout) -> Tensor:
-    """Show each router its experts' shares of the global batch. Returns those of all blocks: (blocks, n_experts)."""
-    routers: dict[int, Router] = {}
-    for stage in stages:
-        for i, block in stage.layers.items():
-            if isinstance(block.mlp, MixtureOfExperts):
-                routers[int(i) - cfg.n_dense_layers] = block.mlp.gate
-    loads = torch.zeros(cfg.n_layers - cfg.n_dense_layers, cfg.n_experts, dtype=torch.int64, device=layout.device)
-    for row, router in routers.items():
-        loads[row] = router.load
-    if dist.get_world_size() > 1:
-        dist.all_reduce(loads)  # EP: each rank has counted its own windows' tokens. PP: and only in its own blocks.
-    shares = loads / loads.sum(dim=1, keepdim=True)
-    for row, router in routers.items():
-        router.end_step(shares[row])
-    return shares
-
-
-def _gradient_norm(stages: list[MoEModel], layout: _Layout) -> Tensor:
+def _gradient_norm(passes: _Passes) -> Tensor:
     """The norm of all gradients of the whole model, wherever their pieces are."""
-    parameters = [p for p in _named_tensors(stages).values() if p.requires_grad]
-    holds_second_copy = stages[0].cfg.tie_head and stages[0].lm_head and not stages[0].embed_tokens
-    if holds_second_copy:  # PP: a tied head counts once
-        parameters = [p for p in parameters if p is not stages[0].lm_head.weight]
-    experts = [_local(p.grad) for p in parameters if _is_stack(p)]
-    others = [_local(p.grad) for p in parameters if not _is_stack(p)]
+    layout = passes.layout
+    parameters = list(passes.stages.parameters())
+    last = passes.stages[-1]
+    if passes.cfg.tie_head and last.lm_head and not last.embed_tokens:  # PP: count a tied head once
+        parameters = [p for p in parameters if p is not last.lm_head.weight]
+    measure = partial(nn.utils.get_total_norm, foreach=passes.device.type != "mps")
+    experts = measure([_local(p.grad) for p in parameters if _is_stack(p)]).to(passes.device)  # There may be none.
+    others = measure([_local(p.grad) for p in parameters if not _is_stack(p)])
 
-    squares = torch.zeros((), device=layout.device)
-    for grads, mesh in ((experts, layout.expert_mesh), (others, layout.mesh)):
-        norm = nn.utils.get_total_norm(grads, foreach=layout.device.type != "mps")
-        squares += norm.square() / mesh["replicate"].size()  # FSDP: replicas hold the same pieces
-    if dist.get_world_size() > 1:
+    squares = experts**2 / layout.expert_replicate + others**2 / layout.replicate  # FSDP: count replicas once
+    if _world_size() > 1:
         dist.all_reduce(squares)  # EP, FSDP, PP
     return squares.sqrt()
 
 
-class _Updater:
-    """Turns a step's batch into new weights."""
+@torch.no_grad()
+def _clip_and_step(passes: _Passes, optimizer: torch.optim.Optimizer, lr: float, loss_scale: float) -> Tensor:
+    """Update the weights. Returns the gradient's norm before clipping."""
+    cfg = passes.cfg
+    grad_norm = _gradient_norm(passes) / loss_scale
+    if cfg.dtype == "float16" and not grad_norm.isfinite():  # The norm is global, so all skip an overflow together.
+        return grad_norm
+    clipping = ((cfg.grad_clip or math.inf) / (grad_norm + 1e-6)).clamp(max=1)
+    factor = clipping / loss_scale
+    for p in passes.stages.parameters():
+        _local(p.grad).mul_(factor)
+    common.set_lr(optimizer, lr)
+    optimizer.step()  # EP, FSDP, PP: each rank updates the pieces that it holds
+    return grad_norm
 
-    def __init__(self, passes: _Passes, cfg: Config, layout: _Layout) -> None:
-        self.passes = passes
-        self.cfg = cfg
-        self.layout = layout
-        self.parameters = [p for stage in passes.stages for p in stage.parameters()]
-        self.optimizer = common.adamw(cfg, self.parameters)
-        self.loss_scale = cfg.scale_loss if cfg.dtype == "float16" else 1.0  # keeps small float16 gradients above 0
 
-    def accumulate_gradients(self, inputs: Tensor, targets: Tensor, n_tokens: int) -> Tensor:
-        """Leave the gradient of the global batch's mean loss. Returns this rank's part of the sum of the losses."""
-        layout = self.layout
-        self.optimizer.zero_grad()
-        inputs = inputs.to(layout.device, non_blocking=True)
-        targets = targets.to(layout.device, non_blocking=True)
-        # FSDP adds up the data ranks' gradients and divides by their number. Undo that division.
-        loss_sum = self.passes.train(inputs, targets, weight=self.loss_scale * layout.data_ranks / n_tokens)
-        # EP: an expert's gradient holds the tokens of all ranks too, but FSDP divided only by those that hold it.
-        for p in self.parameters:
-            if _is_stack(p) and layout.ep_size > 1:
-                _local(p.grad).div_(layout.ep_size)
-        return loss_sum
-
-    def clip_and_step(self, lr: float, step: int) -> Tensor:
-        """Returns the gradient's norm before clipping."""
-        cfg = self.cfg
-        norm = _gradient_norm(self.passes.stages, self.layout) / self.loss_scale
-        if cfg.dtype == "float16" and not norm.isfinite():  # The norm is global, so all ranks skip together.
-            self.loss_scale /= 2
-            return norm
-        clipping = ((cfg.grad_clip or math.inf) / (norm + _CLIPPING_EPS)).clamp(max=1)
-        factor = clipping / self.loss_scale
-        for p in self.parameters:
-            _local(p.grad).mul_(factor)
-        common.set_lr(self.optimizer, lr)
-        self.optimizer.step()  # EP, FSDP, PP: each rank updates the pieces that it holds
-        if cfg.dtype == "float16" and step % _LOSS_SCALE_INTERVAL == 0:
-            self.loss_scale *= 2
-        return norm
+def _rebalance(passes: _Passes) -> Tensor:
+    """Show each router its experts' shares of the global batch. Returns those of all blocks: (blocks, n_experts)."""
+    cfg = passes.cfg
+    routers: dict[int, Router] = {}
+    for stage in passes.stages:
+        for i, block in stage.layers.items():
+            if not block.is_dense:
+                routers[int(i)] = block.mlp.gate
+    loads = torch.zeros(cfg.n_layers, cfg.n_experts, dtype=torch.int64, device=passes.device)
+    for layer, router in routers.items():
+        loads[layer] = router.load
+    if _world_size() > 1:
+        dist.all_reduce(loads)  # EP: each rank has counted its own windows' tokens. PP: and only in its own blocks.
+    shares = _as_shares(loads.float())
+    for layer, router in routers.items():
+        router.end_step(shares[layer])
+    return shares[cfg.n_dense_layers :]
 
 
 @torch.no_grad()
-def _evaluate(
-    passes: _Passes, tokenizer: common.Tokenizer, tokens: common.Tokens, limit: float = math.inf
+def _evaluate_model(
+    passes: _Passes, tokens: common.Tokens, tokenizer: common.Tokenizer, limit: float = math.inf
 ) -> dict[str, Any]:
     """Score each token once, or an evenly spaced `limit` of them."""
     cfg = passes.cfg
-    layout = passes.layout
-    for stage in passes.stages:
-        stage.eval()
+    passes.stages.eval()
     n_windows = math.ceil(max(len(tokens) - 1, 0) / cfg.seq_len)  # The last may be short.
     starts = cfg.seq_len * common.held_out(n_windows, limit / cfg.seq_len)
 
@@ -995,97 +1082,83 @@ def _evaluate(
     n_tokens = 0
     n_bytes = 0
     # EP: a rank with no window left still makes its pass, on padding. The others need its experts.
-    for batch in layout.my_share(starts, cfg.eval_batch_size or cfg.batch_size):
+    for batch in _my_share(starts, cfg.eval_batch_size or cfg.batch_size, passes.layout):
         inputs, targets = tokens.examples(batch, cfg.seq_len)
-        with common.autocast(cfg, layout.device):
-            loss_sum += passes.score(inputs.to(layout.device), targets.to(layout.device)).item()
-        if layout.pp_rank == 0:  # PP: all ranks of a pipeline see these windows
+        loss_sum += passes.evaluate(inputs, targets)
+        if passes.layout.pp_rank == 0:  # PP: of the ranks that read the same windows, one counts their tokens
             n_tokens += int((targets != common.IGNORE).sum())
             n_bytes += tokenizer.count_bytes(targets)
-    for stage in passes.stages:
-        for module in stage.modules():
-            if isinstance(module, FSDPModule):  # FSDP: no backward has come to free what forward gathered
-                module.reshard()
-    return common.scores(*_sum_over_ranks(loss_sum, n_tokens, n_bytes))
+    for module in passes.stages.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # FSDP: no backward has come to free what forward gathered
+    return common.scores(*_sum_over_ranks(loss_sum, n_tokens, n_bytes))  # Each data rank has scored its share.
 
 
-def _train(passes: _Passes, tokenizer: common.Tokenizer, start: Path | None) -> None:
-    """`start` holds the weights to start from, if any."""
-    cfg = passes.cfg
-    layout = passes.layout
-    stages = passes.stages
-    with common.roll_call(_from_all_ranks, "reading the data"):
+def _train(start: Path | None, tokenizer: common.Tokenizer, cfg: Config, meshes: _Meshes) -> None:
+    """`start` is the folder of the weights to start from, if any."""
+    layout = meshes.layout
+    with common.roll_call(_from_all_ranks, "reading the data"):  # A slow rank says that it is still there.
         dataset, val_tokens, test_tokens = common.create_datasets(cfg, tokenizer)
-    validate = partial(_evaluate, passes, tokenizer, val_tokens)
-    eval_limit = cfg.eval_limit(cfg.eval_iters, layout.data_ranks)
-    n_tokens = cfg.global_batch_size * cfg.seq_len
-    updater = _Updater(passes, cfg, layout)
 
+    # The run counts the steps, and keeps the folder and the log.
     steps_per_epoch = sum(dataset.sizes) / cfg.global_batch_size
     run = common.Run(cfg, tokenizer, dataset.fingerprint, steps_per_epoch, val_tokens.fingerprint)
     common.check_ranks_agree(_from_all_ranks(run.must_agree))
     checkpoint = _from_all_ranks(run.open())[0]  # Rank 0 picks it, so that all read their pieces of the same one.
+
+    stages = _build_stages(cfg, meshes, start)
+    optimizer = common.adamw(cfg, stages.parameters())
+    passes = _Passes(stages, cfg, meshes)
+    loss_scale = _first_loss_scale(cfg, checkpoint)  # In float16 it keeps small gradients above 0. Otherwise it is 1.
     if checkpoint:
-        _resume(checkpoint, updater, dataset)
-    else:
-        _fill_in_weights(stages, start)
+        _load_shards(stages, optimizer, checkpoint)
+        dataset.taken = checkpoint["taken"]
+
     about_the_data = common.describe_data(cfg, dataset.tokens, val_tokens)
-    run.start(checkpoint, layout.device, dist.get_world_size(), count_parameters(cfg), about_the_data, _flops(cfg))
-    _print_layout(stages, layout)
+    run.start(checkpoint, meshes.device, _world_size(), count_parameters(cfg), about_the_data, flops_per_token(cfg))
+    _print_layout(passes)
     common.print_beginnings(tokenizer, training=dataset.tokens, validation=val_tokens, test=test_tokens)
-    if run.evaluates_first and cfg.do_eval:
-        run.log_eval(validate(eval_limit))
+    eval_limit = cfg.eval_limit(cfg.eval_iters, layout.data_ranks)
+    validate = partial(_evaluate_model, passes, val_tokens, tokenizer, eval_limit)
+    if cfg.do_eval and run.evaluates_first:
+        run.log_eval(validate())
 
+    n_tokens = cfg.global_batch_size * cfg.seq_len  # The stream is endless, so every batch is full.
     for inputs, targets in run.steps(_create_dataloader(dataset, cfg, run.step, layout)):  # counts run.step, from 1
-        for stage in stages:
-            stage.train()
-        common.seed_step(cfg.seed, run.step, dist.get_rank())  # Each rank needs its own dropout masks.
+        stages.train()
+        stages.zero_grad()
+        common.seed_step(cfg.seed, run.step, layout.rank)  # Each rank needs its own dropout masks.
+        [stop_votes] = _sum_over_ranks(run.wants_to_stop)  # EP, FSDP, PP: if one rank is told to stop, all do
         run.count_tokens(n_tokens)
-        [stop_votes] = _sum_over_ranks(run.wants_to_stop)  # If one rank is told to stop, all do.
 
-        loss_sum = updater.accumulate_gradients(inputs, targets, n_tokens)
+        # FSDP adds up the gradients and divides by their number. Undo that, for the mean over the batch's tokens.
+        loss_sum = passes.train(inputs, targets, weight=loss_scale * layout.data_ranks / n_tokens)
         lr = common.learning_rate(cfg, run.step, cfg.decay_steps)
-        grad_norm = updater.clip_and_step(lr, run.step)
-        shares = _rebalance(stages, cfg, layout)
+        grad_norm = _clip_and_step(passes, optimizer, lr, loss_scale)
+        loss_scale = _next_loss_scale(cfg, loss_scale, grad_norm, run.step)
+        shares = _rebalance(passes)
 
         if run.due(cfg.log_interval):
             [total_loss] = _sum_over_ranks(loss_sum)  # the whole batch's, without the balancing loss
             run.log_train(total_loss / n_tokens, lr, grad_norm, **_describe_loads(shares))
         if cfg.do_eval and run.due(cfg.eval_interval):
             with run.paused():  # the clock, that is
-                run.log_eval(validate(eval_limit))
+                run.log_eval(validate())
         elif cfg.do_eval and run.due(cfg.save_interval):
             with run.paused():  # Score every checkpoint, so that the best can be kept.
-                run.note_score(validate(eval_limit))
-        if run.due(cfg.save_interval) or stop_votes:
-            with run.paused():
-                _save_checkpoint(run, updater, dataset)
+                run.note_score(validate())
+        if (run.due(cfg.save_interval) or stop_votes) and not run.dry:
+            with run.paused():  # EP, FSDP, PP: each rank saves the pieces that it holds
+                _save_checkpoint(run, _training_state(stages, optimizer), taken=dataset.taken, loss_scale=loss_scale)
         if stop_votes:
             break
 
-    _finish(run, passes, tokenizer, val_tokens, test_tokens)
-
-
-def _finish(
-    run: common.Run, passes: _Passes, tokenizer: common.Tokenizer, val: common.Tokens, test: common.Tokens
-) -> None:
-    """The plots; and unless the run has stopped early, the last scores and the model."""
-    cfg = passes.cfg
-    if dist.get_rank() == 0 and not run.dry:
+    if layout.rank == 0 and not run.dry:
         _plot_loads(run.rows, cfg, run.folder / "experts.png")
-    if cfg.do_train and not run.is_over:
+    if run.is_over or not cfg.do_train:
+        _finish(run, passes, tokenizer, val_tokens, test_tokens)
+    else:
         run.finish(None)
-        return
-    limit = partial(cfg.eval_limit, data_ranks=passes.layout.data_ranks, final=True)
-    final = _evaluate(passes, tokenizer, val, limit(cfg.eval_iters)) if cfg.do_eval else {}
-    tested = _evaluate(passes, tokenizer, test, limit(cfg.test_iters)) if cfg.do_predict else {}
-    more = {}
-    if tested:
-        common.say(f"test {common.describe(tested)}")
-        more = {"test_loss": tested["loss"], "test_bpb": tested["bits_per_byte"]}
-    if not run.dry:
-        _export(passes.stages, tokenizer, passes.layout, run.folder / "model")
-    run.finish(final, **more)
 
 
 #####################################
@@ -1096,14 +1169,10 @@ def _finish(
 def main() -> None:
     try:
         with common.plain_errors():
-            _distributed_setup()  # First of all. Once ranks are connected, one that fails leaves no other waiting.
-            cfg = Config.parse(__doc__, gather=_from_all_ranks)
-            if cfg.command in ("prepare", "sample") and dist.get_world_size() > 1:
-                raise UserError(f"{cfg.command} is a job for one process. Run it with plain python.")
+            _distributed_setup()  # First of all: once ranks are connected, one that fails leaves no other waiting.
+            cfg = Config.parse(__doc__, gather=_from_all_ranks)  # All learn whether there is a run to resume.
             if cfg.has_nothing_to_do:
                 cfg.say_finished()
-            elif cfg.command == "prepare":
-                common.prepare(cfg)
             else:
                 _run_command(cfg)
             dist.barrier()  # Wait for rank 0 to finish writing.
@@ -1113,41 +1182,45 @@ def main() -> None:
 
 
 def _run_command(cfg: Config) -> None:
+    if cfg.command in _FOR_ONE_PROCESS and _world_size() > 1:
+        raise UserError(f"{cfg.command} is a job for one process. Run it with plain python.")
     # RANK numbers all processes, and LOCAL_RANK those on this machine. The latter picks the GPU.
     local_rank = int(os.getenv("LOCAL_RANK", "0"))
     local_size = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
     device = common.pick_device(cfg, local_rank, local_size)
-    with common.roll_call(_from_all_ranks, "finding the model"):
-        start, tokenizer = read_model_config(cfg)
-    _settle_the_machine(cfg, device)
-    layout = _Layout(cfg, device)
-    stages = [_build_stage(cfg, layout, stage) for stage in layout.my_stages]
-    passes = _Pipeline(stages, layout) if layout.pp_size > 1 else _Passes(stages, layout)
-    if cfg.command == "train":
-        _train(passes, tokenizer, start)
+    if cfg.command == "prepare":
+        common.prepare(cfg)
         return
 
-    _fill_in_weights(stages, start)
-    if cfg.command == "eval":
+    with common.roll_call(_from_all_ranks, "fetching the model"):
+        folder, tokenizer = _read_model_config(cfg)
+    common.can_compile(cfg, device)
+    meshes = _Meshes(_choose_layout(cfg), device)
+    if cfg.command == "train":
+        _train(folder, tokenizer, cfg, meshes)
+    elif cfg.command == "eval":
         with common.roll_call(_from_all_ranks, "reading the data"):
             tokens = common.load_eval_tokens(cfg, tokenizer)
-        common.say(json.dumps(_evaluate(passes, tokenizer, tokens)))
+        passes = _Passes(_build_stages(cfg, meshes, folder), cfg, meshes)
+        common.say(json.dumps(_evaluate_model(passes, tokens, tokenizer)))
     elif cfg.command == "sample":
-        common.print_sample(cfg, tokenizer, generate, stages[0])
+        [model] = _build_stages(cfg, meshes, folder)
+        common.print_sample(cfg, tokenizer, generate, model)
     else:
-        folder = common.export_target(cfg.to, cfg)
-        _export(stages, tokenizer, layout, folder)
-        common.say(str(folder))
+        target = common.export_target(cfg.to, cfg)
+        if not _is_still_of_its_family(cfg):
+            raise UserError(f"{_EDITED}. Undo the change, or share the run's folder together with your script.")
+        _export(_build_stages(cfg, meshes, folder), tokenizer, cfg, meshes, target)
+        common.say(str(target))
 
 
 def load(source: str | Path, **settings: Any) -> tuple[MoEModel, common.Tokenizer]:
     """For use from Python: a run, checkpoint, folder or Hub name. `settings` are flags, as in tokenizer="bytes"."""
     cfg = Config.for_loading(source, **settings)
-    start, tokenizer = read_model_config(cfg)
+    folder, tokenizer = _read_model_config(cfg)
     with torch.device("meta"):
         model = MoEModel(cfg)
-    _give_memory(model, torch.device("cpu"))
-    _fill_in_weights([model], start)
+    _materialize([model], cfg, torch.device("cpu"), folder)
     return model.eval(), tokenizer
 
 
@@ -1166,13 +1239,15 @@ Config.PRESETS = {
                       aux_loss_coef=0.02, log_interval=20, eval_interval=200),
 }
 # fmt: on
-_VOCAB_MULTIPLE = 128  # suits GPUs
+_FOR_ONE_PROCESS = ("sample", "export", "prepare")
+_VOCABULARY_MULTIPLE = 128  # suits GPUs
+_STEPS_PER_DOUBLING = 2000  # of float16's loss scale
 
 
 def _work_out_the_rest(cfg: Config) -> None:
-    """The model's derived settings. It is safe to repeat: each follows its source, unless it was chosen."""
+    """The derived settings. It is safe to repeat: each follows its source, unless it was chosen."""
     cfg.derive("context_length", cfg.seq_len)
-    cfg.derive("padded_vocab_size", common.round_up(common.expected_vocab_size(cfg), _VOCAB_MULTIPLE))
+    cfg.derive("padded_vocab_size", common.round_up(common.expected_vocab_size(cfg), _VOCABULARY_MULTIPLE))
     cfg.derive("head_dim", cfg.emb_dim // cfg.n_heads)
     cfg.derive("n_kv_heads", cfg.n_heads // math.gcd(cfg.n_heads, 2))
     cfg.derive("expert_dim", cfg.emb_dim)
@@ -1186,44 +1261,11 @@ def _work_out_the_rest(cfg: Config) -> None:
     cfg.derive("v_head_dim", implied.get("v_head_dim", cfg.head_dim))
     cfg.derive("ff_dim", cfg.experts_per_token * cfg.expert_dim + cfg.shared_expert_dim)
 
-
-def read_model_config(cfg: Config) -> tuple[Path | None, common.Tokenizer]:
-    """Settle the model's shape in `cfg`. Returns where the weights to start from are, if any, and the tokenizer."""
-    source, with_weights = cfg.model_source()
-    saved = common.find_model(source, cfg, with_weights) if source else None
-    if saved:
-        _adopt_shape(cfg, saved, source, with_weights)
-    elif cfg.input_dir and cfg.launch == "start" and "vocab_size" not in cfg.given:
-        cfg.override("vocab_size", 0)  # Ready token files use the whole vocabulary, whatever the preset's.
-    tokenizer = common.load_tokenizer(cfg, saved.tokenizer_folder if saved else None)
-    cfg.settle()
-
-    if tokenizer.vocab_size > cfg.padded_vocab_size:
-        if with_weights:
-            raise UserError(
-                f"{source} has {cfg.padded_vocab_size} tokens, too few for {cfg.tokenizer}. Check --tokenizer."
-            )
-        cfg.padded_vocab_size = common.round_up(tokenizer.vocab_size, _VOCAB_MULTIPLE)
-    cfg.context_length = max(cfg.context_length, cfg.seq_len)
-    _check_shape(cfg)
-    return (saved.path if saved and with_weights else None), tokenizer
-
-
-def _adopt_shape(cfg: Config, saved: common.SavedModel, source: str, with_weights: bool) -> None:
-    if saved.is_run:
-        names = [*_ModelSettings.__annotations__, *_ExpertSettings.__annotations__]
-        shape = {name: 0 if saved.about[name] is None else saved.about[name] for name in names}
-    else:
-        shape = _settings_from_hugging_face(saved.about, source, with_weights)
-    # Flags reshape a new model freely. Weights allow only fewer layers, and changes that concern no tensor.
-    free = {"n_layers", "context_length", "drop_rate", "attention_drop_rate", "aux_loss_coef", "bias_update_rate"}
-    if not with_weights:
-        free = set(shape)
-    cfg.adopt(source, **{name: value for name, value in shape.items() if name not in free & cfg.given})
-    if "seq_len" not in cfg.given:
-        wanted = cfg.seq_len if cfg.command == "train" else saved.about.get("seq_len", Config.seq_len)
-        cfg.adopt(source, seq_len=min(wanted, cfg.context_length))
-    common.vocabulary_for(cfg, cfg.padded_vocab_size)
+    if cfg.command != "train":
+        cfg.override("compile", False)
+    if cfg.command in _FOR_ONE_PROCESS:  # They may be given the config that the run was trained with.
+        for name in ("expert_parallel_degree", "sharding_parallel_degree", "pipeline_parallel_degree"):
+            cfg.override(name, 1)
 
 
 def _check_shape(cfg: Config) -> None:
@@ -1253,88 +1295,93 @@ def _check_shape(cfg: Config) -> None:
         )
     if cfg.experts_per_token > cfg.groups_per_token * group_size:
         raise UserError(f"a token has {cfg.groups_per_token * group_size} experts in reach. Lower --experts-per-token.")
-
-
-def _settle_the_machine(cfg: Config, device: torch.device) -> None:
-    """Work out the layout, the batch sizes and whether to compile. Refuse what can't work, with what would."""
-    ranks = dist.get_world_size()
-    data_ranks = ranks // cfg.pipeline_parallel_degree
-    cfg.derive("expert_parallel_degree", math.gcd(data_ranks, cfg.n_experts) if cfg.use_expert_parallel else 1)
-    _check_layout(cfg, ranks)
-    idle = [word for word in re.findall(r"[^\s,]+", cfg.pipeline_parallel_config) if word != "use_dualpipev"]
-    if idle:
-        common.notice(f"in --pipeline_parallel_config, these have no effect here: {', '.join(idle)}.")
-    cfg.settle_global_batch(data_ranks)
-    if cfg.command != "train" or not cfg.do_train:
-        cfg.override("compile", False)
-        return
-
-    _fill_the_pipeline(cfg, data_ranks)
-    remedy = "Start more ranks, or use --sharding stage3, --recompute or --pipeline_parallel_degree."
-    common.fit_batch_size(cfg, partial(estimate_memory, cfg, ranks), data_ranks, remedy)
-    cfg.batch_size = min(_from_all_ranks(cfg.batch_size))  # Their memory may differ, and their passes must not.
-    if device.type == "cpu":
-        is_tight = estimate_memory(cfg, ranks, cfg.batch_size).total > common.memory_per_rank(cfg) / 2
-        common.set_allocator(spare_memory=is_tight)
-    common.can_compile(cfg, device)
-
-
-def _shard_count(cfg: Config, data_ranks: int) -> int:
-    if cfg.sharding in ("", "none"):
-        return 1
-    return cfg.sharding_parallel_degree or data_ranks
-
-
-def _expert_shard_count(cfg: Config, data_ranks: int) -> int:
-    """FSDP: the ranks that hold the same experts split them, as far as the pieces come out equal."""
-    holders = data_ranks // cfg.expert_parallel_degree
-    wanted = max(_shard_count(cfg, data_ranks) // cfg.expert_parallel_degree, 1)
-    return math.gcd(wanted, holders, cfg.emb_dim, cfg.expert_dim)
-
-
-def _stage_count(cfg: Config) -> int:
-    return 2 * cfg.pipeline_parallel_degree if cfg._dualpipev else cfg.pipeline_parallel_degree
-
-
-def _check_layout(cfg: Config, ranks: int) -> None:
-    pp_size = cfg.pipeline_parallel_degree
-    data_ranks, spare = divmod(ranks, pp_size)
-    if spare:
-        raise UserError(f"PP {pp_size} needs a multiple of {pp_size} ranks, not {ranks}. Start that many.")
-    largest = math.gcd(data_ranks, cfg.n_experts)
-    if largest % cfg.expert_parallel_degree:
-        working = [str(degree) for degree in range(1, largest + 1) if largest % degree == 0]
-        raise UserError(
-            f"--expert_parallel_degree {cfg.expert_parallel_degree} must divide {cfg.n_experts} experts and "
-            f"{data_ranks} data rank(s). These work: {', '.join(working)}."
-        )
-    shards = _shard_count(cfg, data_ranks)
-    if data_ranks % shards:
-        raise UserError(
-            f"--sharding_parallel_degree {shards} doesn't divide {data_ranks} data ranks. Use {data_ranks}."
-        )
-    if _stage_count(cfg) > cfg.n_layers:
-        raise UserError(
-            f"{cfg.n_layers} layers can't fill {_stage_count(cfg)} stages (DualPipeV has two on each rank). "
-            "Lower --pipeline_parallel_degree, or raise --n-layers."
-        )
     if not set(cfg.no_recompute_layers) <= {str(i) for i in range(cfg.n_layers)}:
         raise UserError(f"--no_recompute_layers takes layers from 0 to {cfg.n_layers - 1}, with spaces between them.")
 
 
-def _fill_the_pipeline(cfg: Config, data_ranks: int) -> None:
-    """PP: each stage needs a micro-batch to work on. Lower a --batch-size that nobody gave, until there are enough."""
-    n_stages = _stage_count(cfg)
-    windows = math.ceil(cfg.global_batch_size / data_ranks)
-    largest = max(windows // n_stages, 1)
-    if n_stages > 1 and "batch_size" not in cfg.given:
-        cfg.override("batch_size", min(cfg.batch_size, largest))
-    passes = math.ceil(windows / cfg.batch_size)
-    if passes < n_stages:
+def _choose_layout(cfg: Config) -> Layout:
+    """This rank's, with the batch sizes that follow from it."""
+    layout = replace(checked_layout(cfg, _world_size()), rank=dist.get_rank())
+    cfg.derive("expert_parallel_degree", layout.ep)  # for the record
+    idle = [word for word in re.findall(r"[^\s,]+", cfg.pipeline_parallel_config) if word != "use_dualpipev"]
+    if idle:
+        common.notice(f"in --pipeline_parallel_config, these have no effect here: {', '.join(idle)}.")
+    cfg.settle_global_batch(layout.data_ranks)
+    if cfg.command == "train" and cfg.do_train:
+        _leave_a_micro_batch_for_each_stage(cfg, layout)
+        remedy = "Start more ranks, with --sharding stage3 and --recompute; scripts/plan.py lists what fits."
+        remedy += " Or lower --n-experts, --emb-dim, --n-layers or --seq-len."
+        common.fit_batch_size(cfg, partial(estimate_memory, cfg, layout), layout.data_ranks, remedy)
+    if cfg.device == "cpu" and _world_size() > 1:  # Keeping freed memory is faster, and would undo what sharding saves.
+        whole_model = common.Memory.of_parameters(count_parameters(cfg)).total
+        common.set_allocator(spare_memory=whole_model > common.memory_per_rank(cfg) / 4)
+    return layout
+
+
+def checked_layout(cfg: Config, ranks: int) -> Layout:
+    """That of --sharding and the degrees on so many ranks. Refuses an impossible one, with what would work."""
+    pp = cfg.pipeline_parallel_degree
+    if ranks % pp:
         raise UserError(
-            f"{n_stages} pipeline stages need as many micro-batches, and there are {passes}. Use --batch-size "
-            f"{largest} with a --global-batch-size of {max(cfg.global_batch_size, data_ranks * n_stages)} or more."
+            f"--pipeline_parallel_degree {pp} needs a multiple of {pp} ranks, not {ranks}. Start that many."
         )
+    n_stages = len(_stage_ranks(cfg))
+    if n_stages > cfg.n_layers:
+        raise UserError(
+            f"{cfg.n_layers} layers can't fill {n_stages} stages (DualPipeV has two on each rank). "
+            "Lower --pipeline_parallel_degree, or raise --n-layers."
+        )
+    shares = ranks // pp
+    shards = 1 if cfg.sharding in ("", "none") else cfg.sharding_parallel_degree or shares
+    if shares % shards:
+        raise UserError(f"--sharding_parallel_degree {shards} doesn't divide {shares} data ranks. Use {shares}.")
+
+    largest = math.gcd(shares, cfg.n_experts)
+    default = largest if cfg.use_expert_parallel else 1
+    ep = cfg.expert_parallel_degree or default
+    if largest % ep:
+        working = [str(degree) for degree in range(1, largest + 1) if largest % degree == 0]
+        raise UserError(
+            f"--expert_parallel_degree {ep} must divide {cfg.n_experts} experts and {shares} data rank(s). "
+            f"These work: {', '.join(working)}."
+        )
+    # EP does some of the sharding that was asked for. FSDP does the rest, as far as its pieces come out equal.
+    still_wanted = max(shards // ep, 1)
+    expert_shards = math.gcd(still_wanted, shares // ep, cfg.emb_dim, cfg.expert_dim)
+    return Layout(pp=pp, replicate=shares // shards, shard=shards, ep=ep, expert_shard=expert_shards)
+
+
+def _leave_a_micro_batch_for_each_stage(cfg: Config, layout: Layout) -> None:
+    if layout.pp == 1:
+        return
+    n_stages = len(_stage_ranks(cfg))
+    share = math.ceil(cfg.global_batch_size / layout.data_ranks)
+    largest = max(share // n_stages, 1)
+    if "batch_size" not in cfg.given:
+        cfg.override("batch_size", min(cfg.batch_size, largest))
+    passes = math.ceil(share / cfg.batch_size)
+    if passes < n_stages:
+        smallest = max(cfg.global_batch_size, layout.data_ranks * n_stages)
+        raise UserError(
+            f"{n_stages} pipeline stages need as many micro-batches, and there are {passes}. "
+            f"Use --batch-size {largest} with a --global-batch-size of {smallest} or more."
+        )
+
+
+def _first_loss_scale(cfg: Config, checkpoint: dict[str, Any]) -> float:
+    if cfg.dtype != "float16":
+        return 1.0
+    if checkpoint and checkpoint["settings"]["dtype"] == "float16":
+        return checkpoint["loss_scale"]
+    return cfg.scale_loss
+
+
+def _next_loss_scale(cfg: Config, loss_scale: float, grad_norm: Tensor, step: int) -> float:
+    if cfg.dtype != "float16":
+        return 1.0
+    if not grad_norm.isfinite():
+        return loss_scale / 2
+    return loss_scale if step % _STEPS_PER_DOUBLING else 2 * loss_scale
 
 
 #####################################
@@ -1406,6 +1453,7 @@ class _Format:
     defaults: dict[str, Any]  # what transformers takes where config.json is silent
     only: dict[str, Any]  # keys that change the arithmetic, each with the one value that we compute
     tensors: dict[str, str]  # a part of our tensors' names -> theirs
+    toy_loss: float  # what transformers gives for _toy_model
 
 
 _KEYS = {
@@ -1472,6 +1520,7 @@ _FORMATS = {
         defaults={"rope_theta": 1e6, "rms_norm_eps": 1e-5},
         only=_ONLY | {"sliding_window": None, "router_jitter_noise": 0.0},
         tensors={".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"},
+        toy_loss=34.84315,
     ),
     "qwen2_moe": _Format(
         "Qwen2MoeForCausalLM",
@@ -1480,6 +1529,7 @@ _FORMATS = {
         defaults={"norm_topk_prob": False, "mlp_only_layers": []},
         only=_QWEN_ONLY | {"qkv_bias": True},
         tensors={"shared_experts": "shared_expert"},
+        toy_loss=33.93305,
     ),
     "qwen3_moe": _Format(
         "Qwen3MoeForCausalLM",
@@ -1488,6 +1538,7 @@ _FORMATS = {
         defaults={"norm_topk_prob": False, "mlp_only_layers": []},
         only=_QWEN_ONLY,
         tensors={},
+        toy_loss=34.16068,
     ),
     "deepseek_v2": _Format(
         "DeepseekV2ForCausalLM",
@@ -1497,6 +1548,7 @@ _FORMATS = {
         only=_DEEPSEEK_ONLY
         | {"scoring_func": "softmax", "topk_method": "group_limited_greedy", "norm_topk_prob": False},
         tensors={},
+        toy_loss=34.15519,
     ),
     "deepseek_v3": _Format(
         "DeepseekV3ForCausalLM",
@@ -1505,11 +1557,49 @@ _FORMATS = {
         defaults={"norm_topk_prob": True},
         only=_DEEPSEEK_ONLY | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
         tensors={},
+        toy_loss=36.31815,
     ),
 }
 
 
-def _settings_from_hugging_face(config: dict[str, Any], source: str, with_weights: bool) -> dict[str, Any]:
+def _read_model_config(cfg: Config) -> tuple[Path | None, common.Tokenizer]:
+    """Let `cfg` adopt the shape of the model that it names. Returns the weights to start from, and the tokenizer."""
+    source, with_weights = cfg.model_source()
+    saved = common.find_model(source, cfg, with_weights) if source else None
+    if saved:
+        _adopt_shape(cfg, saved, source, with_weights)
+    tokenizer = common.load_tokenizer(cfg, saved.tokenizer_folder if saved else None)
+    cfg.settle()
+
+    if cfg.launch == "start" and not with_weights:
+        rows = max(cfg.padded_vocab_size, tokenizer.vocab_size)
+        cfg.padded_vocab_size = common.round_up(rows, _VOCABULARY_MULTIPLE)
+    if with_weights and tokenizer.vocab_size > cfg.padded_vocab_size:
+        raise UserError(f"{source} has {cfg.padded_vocab_size} tokens, too few for {cfg.tokenizer}. Check --tokenizer.")
+    cfg.context_length = max(cfg.context_length, cfg.seq_len)
+    _check_shape(cfg)
+    return saved.path if saved and with_weights else None, tokenizer
+
+
+def _adopt_shape(cfg: Config, saved: common.SavedModel, source: str, with_weights: bool) -> None:
+    if saved.is_run:
+        names = [f.name for group in (_ModelSettings, _ExpertSettings) for f in fields(group)]
+        shape = {name: saved.about[name] for name in names if saved.about[name] is not None}
+    else:
+        shape = _shape_from_hugging_face(saved.about, source, with_weights)
+    # Flags reshape a new model freely. Weights allow only fewer layers, and changes that concern no tensor.
+    free = {"n_layers", "context_length", "drop_rate", "attention_drop_rate", "aux_loss_coef", "bias_update_rate"}
+    if not with_weights:
+        free = set(shape) - {"family"}
+    cfg.adopt(source, **{name: value for name, value in shape.items() if name not in free & cfg.given})
+    if "seq_len" not in cfg.given:
+        wanted = cfg.seq_len if cfg.command == "train" else saved.about.get("seq_len", Config.seq_len)
+        cfg.adopt(source, seq_len=min(wanted, cfg.context_length))
+    common.vocabulary_for(cfg, cfg.padded_vocab_size)
+    cfg.settle()
+
+
+def _shape_from_hugging_face(config: dict[str, Any], source: str, with_weights: bool) -> dict[str, Any]:
     family = config.get("model_type", "")
     if family in ("llama", "mistral", "qwen2", "qwen3"):
         raise UserError(f"{source} is a {family} model, which has no experts. Use llama_fsdp.py.")
@@ -1594,42 +1684,41 @@ def _hugging_face_name(name: str, cfg: Config, expert: int | None = None) -> str
 #####################################
 
 
-def _named_tensors(stages: list[MoEModel]) -> dict[str, Tensor]:
-    """The weights and the routers' biases, by names that mean the same in every layout."""
-    tensors: dict[str, Tensor] = {}
-    for stage in reversed(stages):  # PP: of a tied head's two copies, the first stage's stands for both
-        tensors |= dict(stage.named_parameters())
-        tensors |= {name: buffer for name, buffer in stage.named_buffers() if name.endswith("bias")}
-        if stage.cfg.tie_head and "lm_head.weight" in tensors:
-            tensors["embed_tokens.weight"] = tensors.pop("lm_head.weight")
-    return tensors
+def _weights_by_name(stages: Any) -> dict[str, Tensor]:
+    """With the routers' biases. A name means the same in every layout, and a tied head goes by the embedding's."""
+    weights = {}
+    for stage in stages:
+        biases = [(name, buffer) for name, buffer in stage.named_buffers() if name.endswith("bias")]
+        for name, tensor in [*stage.named_parameters(), *biases]:
+            is_tied = stage.cfg.tie_head and name == "lm_head.weight"
+            weights["embed_tokens.weight" if is_tied else name] = tensor
+    return weights
 
 
-def _give_memory(model: MoEModel, device: torch.device) -> None:
-    """EP, FSDP: to this rank's pieces only. The weights are still to be filled in."""
-    model.to_empty(device=device)
-    model.tie_weights()
-    for name, buffer in model.named_buffers():
-        if name.endswith("frequencies"):
-            buffer.copy_(_rotary_frequencies(model.cfg))
-        else:
-            buffer.zero_()
+def _all_shapes(cfg: Config) -> dict[str, Tensor]:
+    with torch.device("meta"):
+        return _weights_by_name([MoEModel(cfg)])
 
 
 @torch.no_grad()
-def _fill_in_weights(stages: list[MoEModel], start: Path | None) -> None:
-    """From a checkpoint, from Hugging Face's files, or at random."""
-    if start and common.load_latest_shards(start, partial(_load_shards, stages, None), _from_all_ranks):
+def _materialize(stages: Any, cfg: Config, device: torch.device, folder: Path | None) -> None:
+    """EP, FSDP: give memory to this rank's pieces only, and fill them in one tensor at a time."""
+    for stage in stages:
+        stage.to_empty(device=device)
+        stage.tie_weights()
+        for block in stage.layers.values():
+            block.self_attn.rotary.frequencies.copy_(_rotary_frequencies(cfg))
+        for mixture in _mixtures(stage):
+            mixture.gate.load.zero_()
+    if folder and common.load_latest_shards(folder, partial(_load_shards, stages, None), _from_all_ranks):
         return
-    with common.roll_call(_from_all_ranks, "loading the weights"):
-        saved = common.SavedTensors(start) if start else None
-        for stage in stages:
-            for name, tensor in _named_tensors([stage]).items():
-                if _is_stack(tensor):
-                    _fill_in_experts(tensor, name, stage.cfg, saved)
-                else:
-                    weight = _initial_weight(_hugging_face_name(name, stage.cfg), tensor.shape, stage.cfg, saved)
-                    tensor.copy_(_cut_like(tensor, weight))
+    saved = common.SavedTensors(folder) if folder else None
+    if saved is not None:
+        _refuse_unused_tensors(saved, cfg)
+    for stage in stages:  # PP: one at a time, as two may hold a tied head
+        for name, tensor in _weights_by_name([stage]).items():
+            fill_in = _fill_in_experts if _is_stack(tensor) else _fill_in
+            fill_in(tensor, name, cfg, saved)
 
 
 def _initial_weight(name: str, shape: torch.Size, cfg: Config, saved: common.SavedTensors | None) -> Tensor:
@@ -1643,11 +1732,11 @@ def _initial_weight(name: str, shape: torch.Size, cfg: Config, saved: common.Sav
     return common.random_weight(name, shape, cfg.seed)
 
 
-def _cut_like(tensor: Tensor, weight: Tensor) -> Tensor:
-    """FSDP: every rank has made the same weight, so it only needs to be cut."""
-    if not isinstance(tensor, DTensor):
-        return weight
-    return distribute_tensor(weight.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None)
+def _fill_in(tensor: Tensor, name: str, cfg: Config, saved: common.SavedTensors | None) -> None:
+    weight = _initial_weight(_hugging_face_name(name, cfg), tensor.shape, cfg, saved).to(tensor.device)
+    if isinstance(tensor, DTensor):  # FSDP: every rank has made the same tensor, so it only needs to be cut
+        weight = distribute_tensor(weight, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    tensor.copy_(weight)
 
 
 def _fill_in_experts(stack: Tensor, name: str, cfg: Config, saved: common.SavedTensors | None) -> None:
@@ -1667,80 +1756,302 @@ def _my_range(stack: Tensor, dim: int) -> range:
     return range(place * length, (place + 1) * length)
 
 
-def _export(stages: list[MoEModel], tokenizer: common.Tokenizer, layout: _Layout, folder: Path) -> None:
-    """Write a Hugging Face folder. All ranks take part, as each holds only pieces."""
-    common.write_hugging_face_weights(folder, _whole_tensors(stages, layout))
-    common.write_hugging_face_config(folder, _hugging_face_config(stages[0].cfg), tokenizer)
+def _refuse_unused_tensors(saved: common.SavedTensors, cfg: Config) -> None:
+    ours = {theirs for name, blank in _all_shapes(cfg).items() for theirs, _ in _as_they_save_it(name, blank, cfg)}
+    for name in saved:
+        is_in_a_dropped_layer = name.startswith("model.layers.") and int(name.split(".")[2]) >= cfg.n_layers
+        is_a_copy = name.endswith("inv_freq") or (cfg.tie_head and name == "lm_head.weight")
+        if name not in ours and not is_in_a_dropped_layer and not is_a_copy:
+            raise UserError(f"{saved.path} has a tensor {name}, which a {cfg.family} model lacks. Check its config.")
+
+
+def _as_they_save_it(name: str, tensor: Tensor, cfg: Config) -> list[tuple[str, Tensor]]:
+    if _is_stack(tensor):
+        return [(_hugging_face_name(name, cfg, expert), matrix) for expert, matrix in enumerate(tensor)]
+    return [(_hugging_face_name(name, cfg), tensor)]
+
+
+def _export(stages: Any, tokenizer: common.Tokenizer, cfg: Config, meshes: _Meshes, folder: Path) -> None:
+    """Write a Hugging Face folder."""
+    common.write_hugging_face_weights(folder, _whole_weights(stages, cfg, meshes))
+    common.write_hugging_face_config(folder, _hugging_face_config(cfg), tokenizer)
 
 
 @torch.no_grad()
-def _whole_tensors(stages: list[MoEModel], layout: _Layout) -> Iterator[tuple[str, Tensor]]:
-    """Those of the whole model, under Hugging Face's names. They are put together one at a time."""
-    cfg = stages[0].cfg
-    mine = _named_tensors(stages)
-    with torch.device("meta"):
-        shapes = _named_tensors([MoEModel(cfg)])
-    for name, blank in shapes.items():
-        # EP, FSDP: gather the pieces. PP: the rank that has the stage sends the tensor to the others.
-        tensor = _whole(mine[name]) if name in mine else torch.empty_like(blank, device=layout.device)
-        if layout.pp_size > 1:
-            dist.broadcast(tensor, group=layout.pp_group, group_src=layout.stage_ranks[_stage_of(name, cfg)])
-        if _is_stack(tensor):
-            for expert, matrix in enumerate(tensor):
-                yield _hugging_face_name(name, cfg, expert), matrix
-        else:
-            yield _hugging_face_name(name, cfg), tensor
+def _whole_weights(stages: Any, cfg: Config, meshes: _Meshes) -> Iterator[tuple[str, Tensor]]:
+    """One by one, so that no rank holds them all."""
+    mine = _weights_by_name(stages)
+    for name, blank in _all_shapes(cfg).items():
+        # EP, FSDP: gather the pieces.
+        tensor = _whole(mine[name]) if name in mine else torch.empty_like(blank, device=meshes.device)
+        if meshes.layout.pp > 1:  # PP: the rank that has the tensor sends it to the others
+            owner = _stage_ranks(cfg)[_stage_of(name, cfg)]
+            dist.broadcast(tensor, group=meshes.dense.get_group("pp"), group_src=owner)
+        yield from _as_they_save_it(name, tensor, cfg)
+
+
+_EDITED = "the model's code no longer computes what its family's does in transformers"
+_TOY_IDS = [[3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8]]
+
+
+@torch.no_grad()
+def _toy_model(family: Any) -> MoEModel:
+    """Its weights look random, and are the same on any machine."""
+    cfg = Config(family=family, padded_vocab_size=16, emb_dim=8, n_layers=2, n_heads=2, n_experts=4, seq_len=16)
+    cfg.settle()
+    with torch.random.fork_rng(devices=[]):
+        model = MoEModel(cfg)
+    for name, tensor in _weights_by_name([model]).items():
+        bits = common.scramble(np.arange(tensor.numel()), name)
+        tensor.copy_(torch.from_numpy(bits / 2.0**63 - 1).view_as(tensor))  # from -1 to 1
+    return model.eval()
+
+
+@torch.no_grad()
+def _is_still_of_its_family(cfg: Config) -> bool:
+    """An export holds weights and no code. So try the code above on a toy, whose loss in transformers is known."""
+    ids = torch.tensor(_TOY_IDS)
+    loss = _toy_model(cfg.family)(ids[:, :-1], ids[:, 1:])
+    return math.isclose(loss.item(), _FORMATS[cfg.family].toy_loss, abs_tol=1e-4)
 
 
 #####################################
-# Appendix: sharded checkpoints
+# Appendix: sharded checkpoints, and the end of a run
 #####################################
 
 
-def _training_state(stages: list[MoEModel], optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
-    """EP, FSDP, PP: everything goes by a tensor's name, and so means the same in every layout."""
-    tensors = _named_tensors(stages)
+def _training_state(stages: Any, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
+    weights = _weights_by_name(stages)
     if optimizer is None:
-        return {"model": tensors}
-    parameters = {name: p for name, p in tensors.items() if p.requires_grad}
-    for p in parameters.values():
+        return {"model": weights}
+    trained = {name: p for name, p in weights.items() if p.requires_grad}
+    for p in trained.values():
         if not optimizer.state[p]:  # Loading fills in tensors that exist, and AdamW makes its own late.
             step = torch.zeros((), device=p.device)
             optimizer.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-    return {"model": tensors, "optimizer": {name: optimizer.state[p] for name, p in parameters.items()}}
+    return {"model": weights, "optimizer": {name: optimizer.state[p] for name, p in trained.items()}}
 
 
-def _save_checkpoint(run: common.Run, updater: _Updater, dataset: common.BlendedDataset) -> None:
+def _save_checkpoint(run: common.Run, state: dict[str, Any], **more: Any) -> None:
     """EP, FSDP, PP: each rank writes its pieces into step_N/. Then rank 0 writes step_N.pt, which makes them count."""
-    if run.dry:
-        return
-    [broken] = _sum_over_ranks(sum(not _local(p).isfinite().all() for p in updater.parameters))
+    [broken] = _sum_over_ranks(sum(not _local(p).isfinite().all() for p in state["model"].values()))
     run.check_finite(not broken)
     folder = common.begin_sharded_checkpoint(run)
     dist.barrier()
     try:
-        dcp.save(_training_state(updater.passes.stages, updater.optimizer), checkpoint_id=folder)
+        dcp.save(state, checkpoint_id=folder)
     except dcp.CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
         raise UserError(f"cannot write {folder}: {cause}. Check the disk's free space.") from None
-    loss_scale = updater.loss_scale if updater.cfg.dtype == "float16" else None
-    common.end_sharded_checkpoint(run, _from_all_ranks, taken=dataset.taken, loss_scale=loss_scale)
+    common.end_sharded_checkpoint(run, _from_all_ranks, **more)
 
 
-def _load_shards(stages: list[MoEModel], optimizer: torch.optim.Optimizer | None, checkpoint: dict[str, Any]) -> None:
+def _load_shards(stages: Any, optimizer: torch.optim.Optimizer | None, saved: dict[str, Any]) -> None:
     """EP, FSDP, PP: each rank reads the pieces that it needs now, whichever ranks wrote them."""
-    folder = common.folder_of_shards(checkpoint, _from_all_ranks)
-    for stage in stages:  # PP: one at a time, as two may hold a tied head
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # `load` needs no process group
-            dcp.load(_training_state([stage], optimizer), checkpoint_id=folder)
+    folder = common.folder_of_shards(saved, _from_all_ranks)
+    try:
+        for stage in stages:  # PP: one at a time, as two may hold a tied head
+            with common.no_warning_of_one_process():
+                dcp.load(_training_state([stage], optimizer), checkpoint_id=folder, no_dist=_world_size() == 1)
+    except dcp.CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        raise UserError(f"{folder} doesn't fit the model: {cause} Check any change to the model's code.") from None
 
 
-def _resume(checkpoint: dict[str, Any], updater: _Updater, dataset: common.BlendedDataset) -> None:
-    _load_shards(updater.passes.stages, updater.optimizer, checkpoint)
-    dataset.taken = checkpoint["taken"]
-    if updater.cfg.dtype == "float16" and checkpoint["loss_scale"]:
-        updater.loss_scale = checkpoint["loss_scale"]
+def _finish(
+    run: common.Run, passes: _Passes, tokenizer: common.Tokenizer, val_tokens: common.Tokens, test_tokens: common.Tokens
+) -> None:
+    """The final scores, and the model as a Hugging Face folder."""
+    cfg = passes.cfg
+    limit = partial(cfg.eval_limit, data_ranks=passes.layout.data_ranks, final=True)
+    final = {}
+    if cfg.do_eval:
+        final = _evaluate_model(passes, val_tokens, tokenizer, limit(cfg.eval_iters))
+    more = {}
+    if cfg.do_predict and len(test_tokens) > 1:
+        test = _evaluate_model(passes, test_tokens, tokenizer, limit(cfg.test_iters))
+        common.say(f"test {common.describe(test)}")
+        more = {"test_loss": test["loss"], "test_bpb": test["bits_per_byte"]}
+    if not run.dry:  # EP, FSDP, PP: all ranks take part, as each holds pieces
+        _export(passes.stages, tokenizer, cfg, passes.meshes, run.folder / "model")
+        if not _is_still_of_its_family(cfg):
+            common.notice(f"{_EDITED}. Open {run.folder / 'model'} only with this script.", "warning")
+    run.finish(final, **more)
+
+
+#####################################
+# Appendix: sizes, memory and traffic
+#####################################
+
+
+def _attention_parameters(cfg: Config) -> int:
+    traits = cfg._traits
+    if traits.latent_attention:
+        queries = cfg.n_heads * (cfg.head_dim + cfg.rope_head_dim)
+        count = cfg.emb_dim * queries
+        if cfg.q_latent_dim:
+            count = cfg.q_latent_dim * (cfg.emb_dim + 1 + queries)  # in, the norm, and out
+        count += cfg.kv_latent_dim * (cfg.emb_dim + 1 + cfg.n_heads * (cfg.head_dim + cfg.v_head_dim))
+        return count + cfg.emb_dim * (cfg.rope_head_dim + cfg.n_heads * cfg.v_head_dim)
+    count = 2 * (cfg.n_heads + cfg.n_kv_heads) * cfg.head_dim * cfg.emb_dim
+    if traits.qkv_bias:
+        count += (cfg.n_heads + 2 * cfg.n_kv_heads) * cfg.head_dim
+    if traits.qk_norm:
+        count += 2 * cfg.head_dim
+    return count
+
+
+def _block_parameters(cfg: Config, layer: int) -> tuple[int, int]:
+    """Those of its routed experts, and all others."""
+    others = _attention_parameters(cfg) + 2 * cfg.emb_dim  # and two norms
+    if layer < cfg.n_dense_layers:
+        return 0, others + 3 * cfg.ff_dim * cfg.emb_dim
+    others += (cfg.n_experts + 3 * cfg.shared_expert_dim) * cfg.emb_dim  # the router, and the shared expert
+    if cfg._traits.gates_shared_expert:
+        others += cfg.emb_dim
+    return cfg.n_experts * 3 * cfg.expert_dim * cfg.emb_dim, others
+
+
+def count_parameters(cfg: Config) -> int:
+    """Of the whole model, worked out from its shape."""
+    tables = 1 if cfg.tie_head else 2
+    in_blocks = sum(sum(_block_parameters(cfg, layer)) for layer in range(cfg.n_layers))
+    return in_blocks + (tables * cfg.padded_vocab_size + 1) * cfg.emb_dim
+
+
+def _active_parameters(cfg: Config) -> int:
+    """All but those of the experts that a token passes by."""
+    in_experts = sum(_block_parameters(cfg, layer)[0] for layer in range(cfg.n_layers))
+    passed_by = cfg.n_experts - cfg.experts_per_token
+    return count_parameters(cfg) - passed_by * in_experts // cfg.n_experts
+
+
+def flops_per_token(cfg: Config) -> int:
+    """2 per parameter forward and 4 backward, with attention's two products. Looking up an embedding costs nothing."""
+    looked_up = 0 if cfg.tie_head else cfg.padded_vocab_size * cfg.emb_dim
+    key_and_value = cfg.head_dim + cfg.rope_head_dim + (cfg.v_head_dim or cfg.head_dim)
+    attention = cfg.n_layers * cfg.n_heads * key_and_value * cfg.seq_len
+    return 6 * (_active_parameters(cfg) - looked_up + attention)
+
+
+def _passes_per_step(cfg: Config, layout: Layout, samples: int) -> int:
+    return math.ceil(cfg.global_batch_size / (layout.data_ranks * samples))
+
+
+def _my_layers(cfg: Config, layout: Layout) -> list[int]:
+    stages = layout.stages(cfg)
+    return [i for i in range(cfg.n_layers) if _stage_of(f"layers.{i}", cfg) in stages]
+
+
+def _is_recomputed(cfg: Config, layer: int) -> bool:
+    return cfg.recompute and str(layer) not in cfg.no_recompute_layers
+
+
+def _table_parameters(cfg: Config, layout: Layout) -> int:
+    """Those of this rank's embedding and head."""
+    tables = sum(_stage_of(name, cfg) in layout.stages(cfg) for name in ("embed_tokens", "lm_head"))
+    if cfg.tie_head and layout.pp == 1:
+        tables = 1
+    return tables * cfg.padded_vocab_size * cfg.emb_dim
+
+
+def _stage_in_effect(cfg: Config, layout: Layout) -> int:
+    """ZeRO's, or 0 without FSDP. In a pipeline, PyTorch keeps weights and gradients whole for the step."""
+    if layout.data_ranks == 1:
+        return 0
+    return 1 if layout.pp > 1 else {"stage1": 1, "stage2": 2}.get(cfg.sharding, 3)
+
+
+def _shortcut_dtype(cfg: Config, layout: Layout) -> torch.dtype:
+    """FSDP computes with half-precision copies of all weights. Autocast alone leaves the embedding in float32."""
+    return getattr(torch, cfg.dtype or "float32") if layout.data_ranks > 1 else torch.float32
+
+
+def idle_share(cfg: Config, layout: Layout, samples: int) -> float:
+    """PP: of a step, if stages are equal. A forward through half a rank's layers counts 1, and a backward 2."""
+    busy = 6 * _passes_per_step(cfg, layout, samples)
+    idle = 6 * (layout.pp - 1)
+    if _halves_backward(cfg):
+        idle = layout.pp - 1
+    elif cfg._dualpipev:
+        idle = 4 * layout.pp - 5  # found by playing PyTorch's order through
+    return idle / (busy + idle)
+
+
+def estimate_memory(cfg: Config, layout: Layout, samples: int) -> common.Memory:
+    """Of the fullest rank, with so many windows in a pass. It takes the experts' loads to be even."""
+    ends = [replace(layout, rank=0), replace(layout, rank=(layout.pp - 1) * layout.data_ranks)]
+    return max((_memory_of_a_rank(cfg, end, samples) for end in ends), key=lambda memory: memory.total)
+
+
+def _memory_of_a_rank(cfg: Config, layout: Layout, samples: int) -> common.Memory:
+    layers = _my_layers(cfg, layout)
+    passes = _passes_per_step(cfg, layout, samples)
+    tokens = samples * cfg.seq_len
+    shortcut = tokens * cfg.emb_dim * _shortcut_dtype(cfg, layout).itemsize
+    blocks = {i: tokens * _activation_bytes_per_token(cfg, layout, i) for i in layers}
+    redone = [blocks[i] for i in layers if _is_recomputed(cfg, i)]
+
+    # PP: a stage holds the activations of each micro-batch until its backward comes back from the last stage.
+    in_flight = layout.pp + 0.5 if cfg._dualpipev else layout.pp - layout.pp_rank
+    activations = min(in_flight, passes) * (sum(blocks.values()) - sum(redone) + len(redone) * shortcut)
+    activations += max(redone, default=0)
+    activations += 4 * shortcut  # around the last norm, and gradients on their way
+    if layout.pp > 1:
+        activations += 2 * passes * shortcut  # PyTorch keeps a buffer for each that is received
+    logits = 0.0
+    if _stage_of("lm_head", cfg) in layout.stages(cfg):
+        logits = common.loss_bytes(cfg, tokens, cfg.padded_vocab_size, cfg.emb_dim)
+
+    experts = [_block_parameters(cfg, i)[0] / layout.ep for i in layers]
+    others = [_block_parameters(cfg, i)[1] for i in layers]
+    tables = _table_parameters(cfg, layout)
+    stored = sum(experts) / layout.expert_shard + (sum(others) + tables) / layout.shard
+    return common.sharded_memory(
+        cfg,
+        blocks=[sum(pair) for pair in zip(experts, others, strict=True)],
+        rest=tables,
+        shards=(sum(experts) + sum(others) + tables) / stored,  # type: ignore[arg-type]
+        stage=_stage_in_effect(cfg, layout),
+        passes=passes,
+        activations=activations,
+        logits=logits,
+    )
+
+
+def _activation_bytes_per_token(cfg: Config, layout: Layout, layer: int) -> float:
+    """What one block keeps for backward."""
+    size = common.number_bytes(cfg)
+    on_cpu = not cfg.device.startswith("cuda")
+    per_norm = 8 if on_cpu else size  # A CPU's norm is not fused: it keeps two tensors in float32.
+    kept: float = 2 * cfg.emb_dim * (max(per_norm, _shortcut_dtype(cfg, layout).itemsize) + size)  # in and out
+    if cfg.drop_rate:
+        kept += 2 * cfg.emb_dim * (4 if on_cpu else 1)
+
+    queries = cfg.n_heads * (cfg.head_dim + cfg.rope_head_dim)
+    keys = cfg.n_kv_heads * cfg.head_dim if on_cpu else queries
+    if cfg._traits.latent_attention:
+        keys = queries
+        kept += (cfg.q_latent_dim + cfg.kv_latent_dim) * (per_norm + size) + cfg.n_heads * cfg.v_head_dim * size
+    kept += (2 * queries + 2 * keys) * size  # q, k, v and the result
+    if cfg._traits.qk_norm:
+        kept += (cfg.n_heads + cfg.n_kv_heads) * cfg.head_dim * per_norm
+    if on_cpu and cfg.attention_drop_rate:  # With dropout, a CPU's attention keeps all its weights, three times.
+        kept += 3 * 4 * cfg.n_heads * cfg.seq_len
+
+    inside = 4 * size  # a feed-forward's gate, its SiLU, up, and their product
+    if layer < cfg.n_dense_layers:
+        return kept + inside * cfg.ff_dim
+    copies = 2 * cfg.emb_dim * size + 4 * cfg.emb_dim  # into an expert and out of it, and weighed in float32
+    router = 2 * 4 * cfg.n_experts
+    return kept + router + inside * cfg.shared_expert_dim + cfg.experts_per_token * (copies + inside * cfg.expert_dim)
+
+
+#####################################
+# Appendix: details of the set-up, and reports
+#####################################
+
+_LAYERS_IN_LEGEND = 8
 
 
 def _where_to_meet() -> dict[str, Any]:
@@ -1754,73 +2065,33 @@ def _where_to_meet() -> dict[str, Any]:
     return {"store": dist.FileStore(common.scratch_file(), 1), "rank": 0, "world_size": 1}  # plain `python`
 
 
-#####################################
-# Appendix: sizes and memory
-#####################################
+def _print_layout(passes: _Passes) -> None:
+    cfg = passes.cfg
+    layout = passes.layout
+    active = f"{_active_parameters(cfg):,} parameters"
+    common.say(f"  experts {cfg.family}: a token meets {cfg.experts_per_token} of {cfg.n_experts}, and {active}")
+    degrees = f"EP {layout.ep}, FSDP {layout.shard} (experts {layout.expert_shard})"
+    if layout.pp > 1:
+        schedule = "DualPipeV" if cfg._dualpipev else "1F1B"
+        degrees += f", PP {layout.pp} with {schedule}, {idle_share(cfg, layout, cfg.batch_size):.0%} idle"
+    common.say(f"  layout  {degrees}")
 
-
-def _block_sizes(cfg: Config, index: int) -> tuple[int, int]:
-    """A block's parameters: those of its routed experts, and all others."""
-    with torch.device("meta"):
-        parameters = list(TransformerBlock(cfg, index).parameters())
-    in_experts = sum(p.numel() for p in parameters if _is_stack(p))
-    return in_experts, sum(p.numel() for p in parameters) - in_experts
-
-
-def count_parameters(cfg: Config, active: bool = False) -> int:
-    """Of the whole model; or only the `active` ones, which a token meets."""
-    tables = 1 if cfg.tie_head else 2
-    count = cfg.emb_dim * (tables * cfg.padded_vocab_size + 1)  # and the last norm
-    for index in range(cfg.n_layers):
-        in_experts, others = _block_sizes(cfg, index)
-        if active:
-            in_experts = in_experts // cfg.n_experts * cfg.experts_per_token
-        count += in_experts + others
-    return count
-
-
-def _flops(cfg: Config) -> int:
-    """A token's cost in training. From this the log works out how much of a GPU's peak we use (MFU)."""
-    looked_up = 0 if cfg.tie_head else cfg.padded_vocab_size * cfg.emb_dim  # which costs nothing
-    widths = cfg.head_dim + cfg.rope_head_dim + (cfg.v_head_dim or cfg.head_dim)  # of a key and a value
-    attention = cfg.n_layers * cfg.n_heads * widths * cfg.seq_len
-    return 6 * (count_parameters(cfg, active=True) - looked_up + attention)  # 2 forward, and 4 backward
-
-
-def estimate_memory(cfg: Config, ranks: int, samples: int) -> common.Memory:
-    return common.Memory()
-
-
-#####################################
-# Appendix: reports
-#####################################
-
-_LAYERS_IN_LEGEND = 8
-
-
-def _print_layout(stages: list[MoEModel], layout: _Layout) -> None:
-    cfg = stages[0].cfg
-    parts = []
-    for stage in stages:
+    holdings = []
+    for stage in passes.stages:
         layers = list(stage.layers)
+        parts = [f"layers {layers[0]}-{layers[-1]}"]
         if stage.embed_tokens:
-            parts.append("embedding")
-        parts.append(f"layers {layers[0]}-{layers[-1]}")
+            parts.insert(0, "embedding")
         if stage.lm_head:
             parts.append("head")
-    per_rank = cfg.n_experts // layout.ep_size
-    first = per_rank * layout.expert_mesh["ep"].get_local_rank()
+        holdings.append(f"[{' | '.join(parts)}]")
+    per_rank = cfg.n_experts // layout.ep
+    first = per_rank * passes.meshes.experts.get_local_rank("ep")
     experts = f"{first}-{first + per_rank - 1}"
-    megabytes = sum(_local(p).nbytes for stage in stages for p in stage.parameters()) / 1e6
-    row = f"  {dist.get_rank():>4}{experts:>9}{megabytes:>9,.1f} MB{2 * megabytes:>9,.1f} MB  [{' | '.join(parts)}]"
-
-    active = f"{count_parameters(cfg, active=True):,} parameters"
-    common.say(f"  experts {cfg.family}: a token meets {cfg.experts_per_token} of {cfg.n_experts}, and {active}")
-    degrees = f"EP {layout.ep_size}, FSDP {layout.mesh['shard'].size()} (experts {layout.expert_mesh['shard'].size()})"
-    if layout.pp_size > 1:
-        degrees += f", PP {layout.pp_size} with {'DualPipeV' if cfg._dualpipev else '1F1B'}"
-    common.say(f"  layout  {degrees}")
-    common.say("\n".join(["  rank  experts     weights   optimizer  holds its part of", *_from_all_ranks(row)]))
+    memory = common.Memory.of_parameters(sum(_local(p).numel() for p in passes.stages.parameters()))
+    sizes = f"{memory.weights / 1e6:>9,.1f} MB{memory.optimizer / 1e6:>9,.1f} MB"
+    rows = _from_all_ranks(f"  {layout.rank:>4}{experts:>9}{sizes}  {' '.join(holdings)}")
+    common.say("\n".join(["  rank  experts     weights   optimizer  holds its part of", *rows]))
 
 
 def _describe_loads(shares: Tensor) -> dict[str, Any]:

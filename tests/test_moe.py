@@ -176,7 +176,7 @@ def test_a_key_that_we_dont_compute_is_refused_by_name(family, key, value, tmp_p
 def test_an_impossible_model_is_refused(flags, words, tmp_path):
     argv = [*TINY_MODEL, *SHORT_RUN, "--out-dir", str(tmp_path), *flags.split()]
     with pytest.raises(common.UserError, match=words):
-        moe_ep.read_model_config(moe_ep.Config.parse(argv=argv))
+        moe_ep._read_model_config(moe_ep.Config.parse(argv=argv))
 
 
 def test_a_dense_model_is_sent_to_the_llamas_script(tmp_path):
@@ -199,3 +199,32 @@ def test_a_finished_run_samples_and_scores_as_transformers_does(corpus, tmp_path
 
     sampled = launch("sample", "--out-dir", run, "--prompt", "The value", "--temperature", 0, "--max-new-tokens", 6)
     assert sampled.out == bytes(theirs.generate(ids, max_new_tokens=6)[0].tolist()).decode() + "\n"
+
+
+def in_transformers(ours):
+    config = moe_ep._hugging_face_config(ours.cfg)
+    weights = {}
+    for name, tensor in moe_ep._weights_by_name([ours]).items():
+        weights.update(moe_ep._as_they_save_it(name, tensor.detach(), ours.cfg))
+    architecture = getattr(transformers, config["architectures"][0])
+    return architecture.from_pretrained(
+        None, config=transformers.AutoConfig.for_model(**config), state_dict=weights, experts_implementation="eager"
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_edit_of_the_models_code_is_noticed_before_an_export(family, monkeypatch):
+    toy = moe_ep._toy_model(family)
+    ids = torch.tensor(moe_ep._TOY_IDS)
+    loss_sum = F.cross_entropy(in_transformers(toy)(ids).logits[0, :-1], ids[0, 1:], reduction="sum")
+    assert moe_ep._FORMATS[family].toy_loss == pytest.approx(loss_sum.item(), abs=2e-5)
+    assert moe_ep._is_still_of_its_family(toy.cfg)
+    monkeypatch.setattr(F, "silu", F.gelu)
+    assert not moe_ep._is_still_of_its_family(toy.cfg)
+
+
+def test_a_tensor_that_the_config_doesnt_explain_is_refused(tmp_path):
+    random_model("qwen3_moe", attention_bias=True).save_pretrained(tmp_path)
+    edit_config(tmp_path, attention_bias=False)
+    with pytest.raises(common.UserError, match=r"_proj\.bias"):
+        moe_ep.load(tmp_path, tokenizer="bytes")
