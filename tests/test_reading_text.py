@@ -78,6 +78,59 @@ def test_gutenbergs_header_and_licence_are_dropped(tmp_path):
     assert texts(saved(tmp_path, "a.txt", book.format("One") + book.format("Two"))) == ["One\n", "Two\n"]
 
 
+LICENCE = "\n\nUpdated editions.\n" + "Project Gutenberg™ terms.\n" * 600 + "Subscribe to hear about new eBooks.\n\n\n"
+HEADER = "\ufeffThe Project Gutenberg eBook of X\n\nThis eBook is for the use of anyone anywhere.\n\nTitle: X\n\n"
+
+
+def gutenberg_book(text, licence=LICENCE):
+    mark = "*** %s OF THE PROJECT GUTENBERG EBOOK X ***"
+    return f"{HEADER}{mark % 'START'}\n\n{text}{mark % 'END'}{licence}"
+
+
+@quick
+@pytest.mark.parametrize("lines", [1, 40, 20_000])
+def test_text_that_is_joined_to_a_gutenberg_book_is_kept(lines, tmp_path):
+    play = "First Citizen: speak, speak.\n" * lines
+    one, two = gutenberg_book("One\n"), gutenberg_book("Two\n" * 50_000)
+    assert texts(saved(tmp_path, "a.txt", one + play)) == ["One\n", play]
+    assert texts(saved(tmp_path, "a.txt", one + play + two)) == ["One\n", play, "Two\n" * 50_000]
+    assert texts(saved(tmp_path, "a.txt", play + one))[0].startswith(play)
+
+
+@quick
+def test_a_text_after_a_book_may_mention_gutenberg(tmp_path):
+    essay = "Printing began with Gutenberg, long before eBooks.\n" * 99
+    assert texts(saved(tmp_path, "a.txt", gutenberg_book("One\n") + essay)) == ["One\n", essay]
+    assert texts(saved(tmp_path, "a.txt", gutenberg_book("One\n", licence="\n") + essay)) == ["One\n", essay]
+
+
+@quick
+@pytest.mark.parametrize("encoding", ["cp1252", "gb18030", "utf-16-le"])
+def test_a_bom_or_utf_8_throughout_beats_the_named_encoding(encoding, tmp_path):
+    late_accent = "plain text " * 9000 + "Café"
+    paths = [
+        saved(tmp_path, "late.txt", late_accent),
+        saved(tmp_path, "ascii.txt", "even"),
+        saved(tmp_path, "bom.txt", TEXT.encode("utf-16")),
+    ]
+    assert texts(*paths, flags=("--encoding", encoding)) == [late_accent, "even", TEXT]
+
+
+@quick
+def test_the_advice_for_a_late_latin_1_byte_works(tmp_path):
+    content = "Café ".encode() + b"plain text " * 9000 + b"na\xefve"
+    path = saved(tmp_path, "a.txt", content)
+    with pytest.raises(common.UserError, match=f"offset {len(content) - 3}.*--encoding latin-1"):
+        texts(path)
+    assert texts(path, flags=("--encoding", "latin-1")) == [content.decode("latin-1")]
+
+
+@quick
+def test_markdown_may_start_with_html(tmp_path):
+    page = "<html>\n<p align=center>A logo</p>\n</html>\n\n# Title\n"
+    assert texts(saved(tmp_path, "a.md", page)) == [page]
+
+
 @quick
 @pytest.mark.parametrize(
     ("text", "encoding", "offset"), [("x" * 200_000 + "三国", "gbk", 200_000), ("Café", "cp1252", 3)], ids="ab"
