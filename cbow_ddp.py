@@ -597,18 +597,20 @@ def _adopt_run(cfg: Config, source: str) -> common.SavedModel:
 
 
 def estimate_memory(cfg: Config, samples: int) -> common.Memory:
-    """Of one rank, with so many centres in a pass."""
+    """Of one rank, with so many positions in a pass."""
     table = cfg.vocab_size * cfg.emb_dim
     memory = common.Memory.of_parameters(2 * table)
     if _world_size() > 1 or samples < cfg.global_batch_size:
         memory.gradients += 4 * table  # a table's new gradient, until it is added to the others
 
     lookups = 2 * cfg.window_size + 2 + cfg.negatives
-    bytes_per_lookup = 40  # its id and its weight, and their sorted copies
-    memory.activations = samples * (2 * 4 * cfg.emb_dim + bytes_per_lookup * lookups)  # a context, and its gradient
+    bytes_per_lookup = 48  # its id and its weight, and their sorted copies
+    kept = 0.8 if cfg.subsample else 1.0  # about what thinning leaves
+    centres = kept * samples
+    memory.activations = centres * (2 * 4 * cfg.emb_dim + bytes_per_lookup * lookups)  # a context, and its gradient
     if cfg.loss == "softmax":
-        memory.activations += samples * 2 * 4 * cfg.emb_dim  # the loss's own copies of those
-        memory.logits = common.loss_bytes(cfg, samples, cfg.vocab_size, cfg.emb_dim)
+        memory.activations += centres * 2 * 4 * cfg.emb_dim  # the loss's own copies of those
+        memory.logits = common.loss_bytes(cfg, centres, cfg.vocab_size, cfg.emb_dim)
     return memory
 
 

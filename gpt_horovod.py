@@ -262,17 +262,17 @@ def load_checkpoint(run: common.Run, model: GPTModel, optimizer: Any, scaler: to
     if checkpoint:
         common.load_weights(model, checkpoint.pop("model_state_dict"), "the checkpoint")
         # Load after wrapping, as DistributedOptimizer starts with an empty state.
-        states = checkpoint.pop("optimizer_state_dict")
-        my_state = states[_rank()] if run.cfg.use_adasum else states[0]
+        states = checkpoint.pop("optimizer_state_dict")  # one for all; or under Adasum, one each
+        my_state = states[_rank()] if len(states) > 1 else states[0]
         common.restore_optimizers([optimizer], scaler, my_state)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)  # Horovod: all start from the same weights
     return checkpoint
 
 
-def _save_checkpoint(run: common.Run, model: GPTModel, optimizer: Any, scaler: torch.GradScaler) -> None:
+def _save_checkpoint(run: common.Run, model: GPTModel, optimizer: Any, scaler: torch.GradScaler, cfg: Config) -> None:
     """Horovod: the copies are alike, so rank 0's is all that we save. Only under Adasum do the optimizers differ."""
     state = common.optimizer_state([optimizer], scaler)
-    states = _from_all_ranks(state) if run.cfg.use_adasum else [state]
+    states = _from_all_ranks(state) if cfg.use_adasum else [state]
     run.save(model.state_dict(), states)
 
 
@@ -401,7 +401,7 @@ def train(model: GPTModel, tokenizer: common.Tokenizer | None, cfg: Config, devi
                 run.note_score(validate(cfg.eval_tokens))
         if run.due(cfg.save_interval) or stop_votes:
             with run.paused():
-                _save_checkpoint(run, model, optimizer, scaler)
+                _save_checkpoint(run, model, optimizer, scaler, cfg)
         if stop_votes:
             break
 
@@ -537,11 +537,12 @@ def estimate_memory(cfg: Config, samples: int) -> common.Memory:
 
     # What a block keeps for backward, in widths: 2 shortcuts in float32; 2 norms, q, k, v and context; and the ReLU.
     per_token = cfg.emb_dim * (2 * 4 + 6 * size) + cfg.ff_dim * size
+    in_backward = 4 * 4 * cfg.emb_dim + 2 * size * cfg.ff_dim  # the gradients of one block
     if cfg.drop_rate and cfg.device.startswith("cuda"):
         per_token += 2 * cfg.emb_dim  # two masks
     elif cfg.drop_rate:  # A CPU's masks are floats, and with dropout its attention keeps all its weights, three times.
         per_token += 4 * (2 * cfg.emb_dim + 3 * cfg.n_heads * cfg.seq_len)
-    in_backward = 4 * 4 * cfg.emb_dim + 2 * size * cfg.ff_dim  # the gradients of one block
+        in_backward += 4 * 2 * cfg.n_heads * cfg.seq_len
     tokens = samples * cfg.seq_len
     memory.activations = tokens * (cfg.n_layers * per_token + in_backward)
     memory.logits = common.loss_bytes(cfg, tokens, cfg.vocab_size, cfg.emb_dim)

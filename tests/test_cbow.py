@@ -1,6 +1,8 @@
 """What is particular to cbow_ddp.py. The promises' tests run it too."""
 
 import json
+import shutil
+import threading
 from collections import Counter
 from urllib.parse import unquote_to_bytes
 
@@ -10,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from gensim.models import KeyedVectors
 from gensim.test.utils import datapath
-from helpers import metrics, refused, run, settings, tiny, weights
+from helpers import assert_identical_weights, metrics, refused, run, settings, summary, tiny, weights
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import spearmanr
 
 import cbow_ddp
 import common
@@ -234,3 +237,238 @@ def test_the_flags_of_minimind_on_chinese_json_lines(corpus_dir, tmp_path):
     assert state["counts"][1:3].tolist() == [20, 20]  # <s> and </s> around each document
     assert metrics(tmp_path / "out", "tokens_seen")[-1][1] == 2 * state["counts"].sum()
     assert metrics(tmp_path / "out")[0][1] == pytest.approx(np.log(6400), abs=0.01)
+
+
+def train(data, out, *flags, **options):
+    return run("cbow_ddp", *tiny("cbow_ddp", data, out, *flags), **options)
+
+
+def words_of(folder):
+    return json.loads((folder / "tokenizer" / "words.json").read_text())
+
+
+def epochs_kept(folder):
+    return sorted(int(path.stem.rpartition("epoch")[2]) for path in folder.glob("*_epoch*.pth"))
+
+
+@quick
+def test_a_given_limit_bounds_the_epochs_files_for_the_whole_run(corpus, tmp_path):
+    flags = ["--max-steps", 6, "--global-batch-size", 4096]  # A step is an epoch.
+    train(corpus, tmp_path / "all", *flags, "--stop-after", 2)
+    train(corpus, tmp_path / "few", *flags, "--stop-after", 2, "--save-total-limit", 3)  # as many as the default
+    for name in ("all", "few"):
+        run("cbow_ddp", "--out-dir", tmp_path / name)
+    assert epochs_kept(tmp_path / "all") == [1, 2, 3, 4, 5, 6]
+    assert epochs_kept(tmp_path / "few") == [4, 5, 6]
+
+
+@quick
+def test_a_run_that_diverged_before_its_first_checkpoint_can_be_run_again(corpus, tmp_path):
+    assert "not finite" in refused("cbow_ddp", *tiny("cbow_ddp", corpus, tmp_path, "--lr", 1e30))
+    train(corpus, tmp_path)
+    assert summary(tmp_path)["step"] == 20
+
+
+@quick
+def test_whitespace_keeps_the_users_tokens(tmp_path):
+    tokens = ["new_york", "C++", "US", "us", "刘备", "3.5", "100%", "it’s", "nai\u0308ve"]
+    (tmp_path / "a.txt").write_text((" ".join(tokens) + "\n") * 40, "utf-8")
+    train(tmp_path / "a.txt", tmp_path / "run", "--tokenizer", "whitespace", "--subsample", 0, "--stop-after", 3)
+    run("cbow_ddp", "--out-dir", tmp_path / "run")
+    assert in_gensim(tmp_path / "run", tmp_path / "a.vec").index_to_key == tokens
+    model, tokenizer = cbow_ddp.load(tmp_path / "run")
+    assert [cbow_ddp.Vectors(model, tokenizer).find(token) for token in tokens] == list(range(len(tokens)))
+    assert tokenizer.encode("US C++<|endoftext|>us c++").tolist() == [2, 1, tokenizer.eot, 3]
+
+
+@quick
+def test_whitespace_tokens_stay_whole_in_a_text_of_many_blocks(tmp_path):
+    (tmp_path / "a.txt").write_text("1,000,000.5 U.S.A.b " * 30_000)
+    cfg = config("--data", tmp_path / "a.txt", "--tokenizer", "whitespace", "--min-count", 1)
+    _, tokenizer = cbow_ddp.build_model(cfg)
+    tokens = common.load_tokens(cfg, tokenizer)
+    assert tokenizer.words == ["1,000,000.5", "U.S.A.b"]
+    assert tokens.windows(0, len(tokens)).tolist() == [0, 1] * 30_000 + [tokenizer.eot]
+
+
+@quick
+@pytest.mark.parametrize("by_flag", [False, True])
+def test_held_out_files_add_no_words(by_flag, tmp_path):
+    data = tmp_path / "data"
+    data.mkdir()
+    (data / "train.txt").write_text("aa bb cc " * 50)
+    held_out = (tmp_path if by_flag else data) / "valid.txt"
+    held_out.write_text("aa bb secret " * 50)
+    (data / "test.txt").write_text("aa hidden " * 50)
+    flags = ["--val-data", held_out] if by_flag else []
+    train(data, tmp_path / "run", "--max-steps", 1, "--subsample", 0, *flags)
+    assert words_of(tmp_path / "run") == ["aa", "bb", "cc"]
+    assert summary(tmp_path / "run")["val_tokens"] == 100
+
+
+@quick
+def test_a_word_list_that_an_earlier_release_cached_is_not_used(tmp_path):
+    (tmp_path / "a.txt").write_text("aa bb aa " * 9)
+    cfg = config("--data", tmp_path / "a.txt", "--cache-dir", tmp_path)
+    old_key = common.digest(common.text_fingerprint(cfg.files, cfg), cfg.min_count)
+    common.write_json(tmp_path / "words" / f"{old_key}.json", ["misread", "text"])
+    assert cbow_ddp.WordTokenizer.from_corpus(cfg).words == ["aa", "bb"]
+
+
+def test_token_files_bring_their_tokenizer(corpus, trained, tmp_path):
+    run("llama_fsdp", "prepare", "--data", corpus, "--tokenizer", "bytes", "--to", tmp_path / "ready")
+    train(corpus, tmp_path / "text", "--tokenizer", "bytes")
+    train(tmp_path / "ready.bin", tmp_path / "ids", "--stop-after", 5)
+    run("cbow_ddp", "--out-dir", tmp_path / "ids")
+    assert_identical_weights(tmp_path / "text", tmp_path / "ids")
+    assert "not words" in refused("cbow_ddp", "eval", "--out-dir", trained, "--data", tmp_path / "ready.bin")
+
+
+@quick
+def test_continuing_says_what_is_unknown_and_resumes_without_its_source(tmp_path):
+    (tmp_path / "old.txt").write_text("aa bb cc dd " * 50)
+    (tmp_path / "new.txt").write_text("bb aa cc novel " * 50)
+    train(tmp_path / "old.txt", tmp_path / "base", "--save-interval", 10, "--subsample", 0)
+    flags = ["--init-from", common.checkpoints(tmp_path / "base")[-1], "--subsample", 0]
+    result = train(tmp_path / "new.txt", tmp_path / "whole", *flags)
+    assert "25.0% of this text's words" in result.err and "novel" in result.err
+    assert metrics(tmp_path / "whole", "val_loss")[0][0] == 0
+
+    train(tmp_path / "new.txt", tmp_path / "parts", *flags, "--stop-after", 5)
+    shutil.rmtree(tmp_path / "base")
+    run("cbow_ddp", "--out-dir", tmp_path / "parts")
+    assert_identical_weights(tmp_path / "whole", tmp_path / "parts")
+    assert words_of(tmp_path / "parts") == ["aa", "bb", "cc", "dd"]
+
+
+@quick
+def test_a_resume_refuses_another_vocabulary(corpus, tmp_path):
+    train(corpus, tmp_path, "--stop-after", 2, "--vocab-size", 9999)
+    for flags in (["--vocab-size", 9], ["--tokenizer", "whitespace"], ["--tokenizer", "bytes"]):
+        assert "--tokenizer or --vocab-size differs" in refused("cbow_ddp", "--out-dir", tmp_path, *flags)
+    assert "resuming" in train(corpus, tmp_path, "--vocab-size", 9999).out
+
+
+def test_accumulation_steps_set_the_global_batch_once(corpus, tmp_path):
+    flags = ["--preset", "laptop", "--data", corpus, "--min-count", 2, "--max-steps", 4, "--out-dir", tmp_path]
+    flags += ["--batch-size", 32, "--accumulation_steps", 3]
+    run("cbow_ddp", *flags, "--stop-after", 1, ranks=2)
+    assert "192 per step" in run("cbow_ddp", *flags, "--stop-after", 1).out
+    assert "192 per step" in run("cbow_ddp", "--out-dir", tmp_path).out
+
+
+@quick
+def test_a_run_without_its_map_is_not_finished(corpus, tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise common.UserError("no room")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cbow_ddp.Vectors, "plot", full_disk)
+        refused("cbow_ddp", *tiny("cbow_ddp", corpus, tmp_path))
+    assert not (tmp_path / "summary.json").exists()
+    train(corpus, tmp_path)
+    assert (tmp_path / "embeddings.png").exists() and (tmp_path / "summary.json").exists()
+
+
+def test_a_loaded_run_scores_with_no_process_group(trained, corpus):
+    model, tokenizer = cbow_ddp.load(trained)
+    tokens = common.Tokens.from_ids(tokenizer.encode(corpus.read_text()))
+    result = cbow_ddp.evaluate_model(model, cbow_ddp.CBOWDataset(tokens, model.counts, model.cfg, 0), model.cfg)
+    assert not model.training
+    assert result == json.loads(run("cbow_ddp", "eval", "--out-dir", trained, "--data", corpus).out)
+
+
+@quick
+@pytest.mark.parametrize("loss", ["negative", "softmax"])
+def test_a_bias_that_a_reader_adds_to_the_head_is_trained(loss):
+    cfg = config("--loss", loss, "--vocab-size", 50, "--emb-dim", 8)
+    model = cbow_ddp.CBOWModel(cfg)
+    model.output = torch.nn.Linear(8, 50)
+    model(*dataset_of([50], cfg)[np.arange(1), 0][0]).backward()
+    assert model.output.bias.grad.any()
+
+
+@quick
+def test_the_next_batch_is_cut_while_one_is_in_use():
+    second_is_cut = threading.Event()
+
+    def batches():
+        yield ["first"]
+        second_is_cut.set()
+        yield ["second"]
+        raise common.UserError("bad ids")
+
+    ahead = cbow_ddp._one_ahead(batches())
+    assert next(ahead) == ["first"] and second_is_cut.wait(timeout=60)
+    assert next(ahead) == ["second"]
+    with pytest.raises(common.UserError, match="bad ids"):
+        next(ahead)
+    assert list(cbow_ddp._one_ahead([[1], [2], [3]])) == [[1], [2], [3]]
+
+
+PAIRS = [("cat", "dog", 7.1), ("cat", "bird", 5.25), ("mat", "roof", 2.4), ("tree", "roof", 1.9), ("sat", "ran", 10.0)]
+# The lines above the pairs, and the form of a pair's line.
+SIMILARITY_FILES = {
+    "plain": ("", "{a}\t{b}\t{score}"),
+    "spaces": ("", "{a}  {b} {score}"),
+    "SimLex-999": ("word1\tword2\tPOS\tSimLex999\tconc(w1)\n", "{a}\t{b}\tN\t{score}\t{i}.5"),
+    "SimVerb": ("", "{a}\t{b}\tV\t{score}\tSYNONYMS"),
+    "relation first": ("# i = identical\n", "t\t{a}\t{b}\t{score}"),
+    "pandas": (",word1,word2,similarity\n", "{i},{a},{b},{score}"),
+    "score after a count": ("w1,w2,raters,Mean\n", "{a},{b},{i},{score}"),
+    "score first": ("", "{score}\t{a}\t{b}"),
+    "quotes": ('"Word 1","Word 2","Human (mean)"\n', '"{a}","{b}","{with_a_comma}"'),
+    "Excel": ("\ufeffRatings of 2014;;\r\n;;\r\nWORT 1;WORT 2;WERT\r\n", "{a};{b};{with_a_comma}\r\n;;\r"),
+}
+
+
+@pytest.fixture(scope="module")
+def vectors():
+    words = sorted({word for a, b, _ in PAIRS for word in (a, b)})
+    torch.manual_seed(0)
+    return cbow_ddp.Vectors(cbow_ddp.CBOWModel(config("--vocab-size", len(words))), cbow_ddp.WordTokenizer(words))
+
+
+@quick
+@pytest.mark.parametrize("form", SIMILARITY_FILES)
+def test_similarity_files_as_they_are_distributed(form, vectors, tmp_path):
+    text, line = SIMILARITY_FILES[form]
+    for i, (a, b, score) in enumerate([*PAIRS, ("new_york", "cat", 3.0)]):
+        text += line.format(i=i, a=a, b=b, score=score, with_a_comma=str(score).replace(".", ",")) + "\n"
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    raw = dict(zip(vectors.names, vectors.raw, strict=True))
+    cosines = [float(torch.cosine_similarity(raw[a], raw[b], dim=0)) for a, b, _ in PAIRS]
+    expected = spearmanr(cosines, [score for _, _, score in PAIRS]).statistic
+    result = vectors.score(tmp_path / "a.csv", config())
+    assert result == {"spearman": pytest.approx(expected), "scored": 5, "skipped": 1}
+
+
+@quick
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("cat\tdog\t7\ncat\tbird\tn/a\nmat\troof\t2\n", 2),
+        ("w1,w2,score\ncat,dog,\ncat,bird,5\nmat,roof,2\n", 2),
+        ("w1,w2,score\ncat,dog,7,1\ncat,bird,5,2\n", 2),
+        ("cat\tdog\thigh\nmat\troof\tlow\n", 1),
+        (": animals\n" + "cat dog mat roof\n" * 9 + "cat dog mat\n", 11),
+    ],
+)
+def test_a_table_that_cannot_be_made_out_is_not_scored_as_prose(text, line, vectors, tmp_path):
+    (tmp_path / "a.txt").write_text(text)
+    with pytest.raises(common.UserError, match=f"a.txt, line {line}: expected"):
+        vectors.score(tmp_path / "a.txt", config())
+
+
+@quick
+@pytest.mark.parametrize(
+    "text",
+    [
+        "the cat sat\nthe dog ran\n",
+        "The cat, who was 3, sat.\nThen, as it rained, the dog ran under the roof.\nIt was late.\n",
+        "id,title,text\n1,Cats,the cat sat\n2,Dogs,the dog ran\n",
+    ],
+)
+def test_text_is_not_taken_for_similarities(text, vectors, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    assert vectors.score(tmp_path / "a.csv", config()) is None

@@ -3,6 +3,9 @@
 import json
 import math
 import re
+import runpy
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -12,7 +15,9 @@ from helpers import (
     ROOT,
     assert_identical_weights,
     assert_same_losses,
+    family,
     finish,
+    kill,
     metrics,
     needs_horovod,
     refused,
@@ -22,7 +27,9 @@ from helpers import (
     summary,
     the_error,
     tiny,
+    wait_until,
 )
+from processes import run_program
 
 import common
 import gpt_horovod
@@ -45,15 +52,18 @@ def test_two_workers_under_mpi_follow_a_plain_pytorch_loop(corpus, tmp_path):
     optimizer = torch.optim.AdamW(groups, cfg.lr, (0.9, 0.95), 1e-3)
     ids = torch.tensor([*corpus.read_bytes(), 256])
     windows, losses = ids[: int(0.9 * len(ids))].unfold(0, 17, 16), []
+    norms = []
     for step in range(20):
         batch = windows[[i for i in common.global_batch(step, len(windows), 10, cfg.seed) if i >= 0]]
         optimizer.zero_grad()
         loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
         loss.backward()
-        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1) > 0.1
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).item())
+        assert norms[-1] > 0.1
         optimizer.step()
         losses.append(loss.item())
     assert [loss for _, loss in metrics(tmp_path)] == pytest.approx(losses, abs=1e-4)
+    assert [norm for _, norm in metrics(tmp_path, "grad_norm")] == pytest.approx(norms, rel=1e-3)
 
 
 @slow
@@ -149,3 +159,111 @@ def test_without_horovod_only_training_is_refused(corpus, tmp_path):
     assert "--use-adasum" in without("--help").out
     assert without("sample", "--out-dir", tmp_path / "run").out.startswith("Every effort moves you")
     assert json.loads(without("eval", "--out-dir", tmp_path / "run", "--data", corpus).out)["tokens"] == 2600
+
+
+@pytest.fixture(scope="module")
+def base(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    train(corpus, folder, "--save-interval", 10)
+    return folder
+
+
+def test_a_run_from_a_checkpoint_resumes_by_its_folder_alone(base, corpus, tmp_path):
+    shutil.copytree(base, tmp_path / "base")
+    flags = ["--init-from", tmp_path / "base" / "checkpoints" / "step_00000010.pt"]
+    train(corpus, tmp_path / "whole", *flags)
+    train(corpus, tmp_path / "parts", *flags, "--stop-after", 7)
+    shutil.rmtree(tmp_path / "base")
+    run("gpt_horovod", "--out-dir", tmp_path / "parts")
+    assert_identical_weights(tmp_path / "whole", tmp_path / "parts")
+    assert metrics(tmp_path / "whole", "val_loss")[0] == (0, dict(metrics(base, "val_loss"))[10])
+
+
+def test_a_loaded_run_scores_and_samples_without_joining_any_workers(base, corpus):
+    model, tokenizer = gpt_horovod.load(base)
+    ids = torch.tensor(list(corpus.read_bytes()[:17]))
+    dataset = gpt_horovod.GPTDataset(common.Tokens.from_ids(ids.numpy()), 16, 16)
+    logits = model(ids[None, :-1])[0]
+    assert not gpt_horovod.hvd.is_initialized() and not model.training
+    expected = F.cross_entropy(logits, ids[1:]).item()
+    assert gpt_horovod.evaluate_model(model, dataset, tokenizer)["loss"] == pytest.approx(expected)
+    assert next(gpt_horovod.generate(model, ids[:-1].tolist(), 1)) == logits[-1].argmax()
+
+
+def test_a_bias_that_a_reader_adds_to_the_head_is_trained():
+    model = gpt_horovod.GPTModel(settings("--preset", "laptop", script="gpt_horovod"))
+    model.out_head = torch.nn.Linear(64, 2048)
+    model(torch.tensor([[1, 2]]), torch.tensor([[2, 3]])).backward()
+    assert model.out_head.bias.grad.any()
+
+
+def test_no_cuda_takes_the_preset_for_a_cpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert settings("--out-dir", tmp_path, script="gpt_horovod").preset == "base"
+    cfg = settings("--out-dir", tmp_path, "--no-cuda", script="gpt_horovod")
+    assert (cfg.preset, cfg.device) == ("laptop", "cpu")
+
+
+def test_workers_that_torchrun_starts_are_refused(corpus, tmp_path):
+    result = run_program(ROOT / "gpt_horovod.py", tiny("gpt_horovod", corpus, tmp_path / "run"), ranks=2)
+    assert "with horovodrun" in the_error(result) and result.status == 2
+    assert not (tmp_path / "run").exists()
+
+
+def test_main_runs_again_in_one_interpreter_even_after_an_error(base, corpus, tmp_path):
+    flags = [str(flag) for flag in tiny("gpt_horovod", corpus, tmp_path / "run", "--save-interval", 10)]
+    (tmp_path / "thrice.py").write_text(f"""if True:
+        import contextlib, sys
+        sys.path.insert(0, {str(ROOT)!r})
+        import gpt_horovod
+        for more in (["--stop-after", "7"], ["--seed", "1"], []):
+            sys.argv = ["gpt_horovod.py", *{flags!r}, *more]
+            with contextlib.suppress(SystemExit):
+                gpt_horovod.main()
+    """)
+    result = run_program(tmp_path / "thrice.py", ranks=1)
+    assert result.status == 0 and "error: --seed is 1" in result.err
+    assert_identical_weights(base, tmp_path / "run")
+
+
+def test_a_synthetic_run_resumes_by_its_folder_alone(tmp_path):
+    train("synthetic", tmp_path, "--vocab-size", 128, "--max-steps", 4, "--stop-after", 2)
+    assert "the lowest possible" in run("gpt_horovod", "--out-dir", tmp_path).out
+    scored = json.loads(run("gpt_horovod", "eval", "--out-dir", tmp_path).out)
+    assert scored["loss"] == pytest.approx(summary(tmp_path)["val_loss"])
+
+
+@slow
+def test_scale_lr_keeps_its_batch_and_rate_on_other_workers(corpus, tmp_path):
+    train(corpus, tmp_path, "--scale-lr", "--batch-size", 3, "--lr-schedule", "constant", "--stop-after", 5, ranks=2)
+    run("gpt_horovod", "--out-dir", tmp_path)
+    assert metrics(tmp_path, "tokens_seen")[5] == (6, 6 * 2 * 3 * 16)
+    assert metrics(tmp_path, "lr")[5] == (6, pytest.approx(2 * 6e-3))
+
+
+@slow
+@pytest.mark.parametrize("launcher", ["--gloo", "--mpi"])
+def test_a_frozen_worker_is_given_up_after_the_timeout(launcher, corpus, tmp_path):
+    flags = tiny("gpt_horovod", corpus, tmp_path, "--max-steps", 10**6, "--save-interval", 5, "--timeout", 10)
+    process = start("gpt_horovod", flags, ranks=2, launcher=[launcher])
+    wait_until(lambda: common.checkpoints(tmp_path), process)
+    started = family(process)
+    try:
+        for member in started:
+            env = member.environ()
+            if "1" in (env.get("HOROVOD_RANK"), env.get("OMPI_COMM_WORLD_RANK")) and "python" in member.name():
+                member.suspend()
+        assert "rank 0 has waited" in the_error(finish(process, check=False, timeout=120))
+    finally:
+        kill(started)
+
+
+def test_nvcc_compiles_through_the_installers_wrapper_and_the_rest_gets_cpp20(tmp_path):
+    if not shutil.which("nvcc"):
+        pytest.skip("nvcc is not installed")
+    wrapper = tmp_path / "c++"
+    runpy.run_path(ROOT / "scripts" / "install_horovod.py")["_write_wrapper"](shutil.which("c++"), wrapper)
+    (tmp_path / "a.cu").write_text("#include <cmath>\n__global__ void kernel() {}\n")
+    (tmp_path / "b.cc").write_text("static_assert(__cplusplus >= 202002L);\n")
+    subprocess.run(["nvcc", "-ccbin", wrapper, "-std=c++11", "-c", "a.cu"], cwd=tmp_path, check=True)
+    subprocess.run([wrapper, "-std=c++14", "-c", "b.cc"], cwd=tmp_path, check=True)
