@@ -929,7 +929,7 @@ def plain_errors() -> Iterator[None]:
             stream.reconfigure(errors="backslashreplace")  # a console may not know Chinese
     # Hide torch's own objects from the garbage collector, which would spend a second on them, starting and leaving.
     gc.freeze()
-    atexit.register(gc.freeze)
+    atexit.register(_before_python_ends)
     try:
         with _WATCHDOG.watching():
             yield
@@ -948,6 +948,13 @@ def plain_errors() -> Iterator[None]:
     finally:
         _CLEAN_UP.close()
         gc.unfreeze()
+
+
+@cache
+def _before_python_ends() -> None:
+    """gloo's threads outlive their group, and one that frees a tensor while Python ends aborts the process."""
+    time.sleep(0.1)  # They need only a turn at the interpreter's lock.
+    gc.freeze()
 
 
 def _explain(error: BaseException | None) -> str | None:
@@ -1009,6 +1016,7 @@ class _Watchdog:
 
     _PATIENCE = 60  # seconds before it says that it is waiting
     _TICK = 0.25  # seconds between looks
+    _MEETING = "at the start"
 
     def __init__(self) -> None:
         self.limit = math.inf
@@ -1021,7 +1029,10 @@ class _Watchdog:
             yield  # Signals go to the main thread alone.
             return
         self.limit = Settings.timeout
-        self.doing = "at the start"
+        for value in re.findall(r"--timeout[= ](\d[\d.]*)", " ".join(sys.argv)):  # Ranks meet before flags are parsed.
+            with suppress(ValueError):
+                self.limit = float(value) or self.limit
+        self.doing = self._MEETING
         ours, theirs = socket.socketpair()
         theirs.setblocking(False)
         before = signal.set_wakeup_fd(theirs.fileno())  # Python writes each signal's number there at once.
@@ -1037,6 +1048,8 @@ class _Watchdog:
 
     def _position(self) -> tuple[Any, ...]:
         """It stays the same for as long as the watched thread is in one call."""
+        if self.doing == self._MEETING:  # Rank 0 waits for the others in a loop.
+            return (self.doing,)
         frame = sys._current_frames().get(self.thread.ident or 0)
         return self.doing, id(frame), frame and frame.f_lasti
 
@@ -1314,6 +1327,7 @@ class Settings(_HardwareSettings, _RunSettings, _TrainingSettings, _DataSettings
         file = cls._check(raw_file)
         given = file | flags
         _WATCHDOG.limit = given.get("timeout", cls.timeout)
+        _WATCHDOG.doing = "while reading the settings"
 
         cfg = cls(command=command, words=words, given=frozenset(given))
         _decide_launch(cfg, cls._defaults_for(raw_file), file, flags, gather)
@@ -2300,7 +2314,10 @@ def _chunk(
     if gradients:
         grad_x, grad_weight = gradients
         torch.mm(grad_logits, weight, out=grad_x)
-        grad_weight += grad_logits.T @ x
+        if x.is_cuda and x.dtype != grad_weight.dtype:  # It can add half-precision products straight into float32.
+            torch.addmm(grad_weight, grad_logits.T, x, out_dtype=grad_weight.dtype, out=grad_weight)
+        else:
+            grad_weight += grad_logits.T @ x
     return losses
 
 

@@ -492,7 +492,8 @@ def _run_command(cfg: Config) -> None:
 
 def load(source: str | Path, **settings: Any) -> tuple[GPTModel, common.Tokenizer]:
     """For use from Python: a run, checkpoint, file, folder or Hub name. `settings` are flags, as in n_heads=4."""
-    model, tokenizer = build_model(Config.for_loading(source, **settings))
+    with torch.random.fork_rng(devices=[]):  # Building a model sets the seed, and the caller's must stay.
+        model, tokenizer = build_model(Config.for_loading(source, **settings))
     return model.eval(), tokenizer
 
 
@@ -788,7 +789,7 @@ def _with_zero_biases(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _settings_from_hugging_face(about: dict[str, Any], source: str) -> dict[str, Any]:
-    common.refuse_other_values(about, _PLAIN_GPT2, source)
+    common.refuse_other_values(about, _PLAIN_GPT2 | {"n_inner": 4 * about.get("n_embd", 768)}, source)
     activation = about.get("activation_function", "gelu_new")
     if activation not in _GELUS:
         raise UserError(f"{source} has activation_function {activation}, which this script lacks. It has the GELU.")
