@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("helpers")
 settings.register_profile(
     "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -19,6 +20,16 @@ def own_cache(tmp_path_factory):
     os.environ.setdefault("MPLCONFIGDIR", str(home / "matplotlib"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ |= {"WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def away_from_the_checkout(tmp_path_factory):
+    """A script's default --out-dir is under runs/ in the working folder, where the user's own runs are."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "CORPUS_DIR" in os.environ:
+            patch.setenv("CORPUS_DIR", os.path.abspath(os.environ["CORPUS_DIR"]))
+        patch.chdir(tmp_path_factory.mktemp("cwd"))
+        yield
 
 
 @pytest.fixture(scope="session")

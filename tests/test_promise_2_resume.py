@@ -22,6 +22,12 @@ from helpers import (
 
 import common
 
+FIXTURES = ROOT / "tests" / "fixtures"
+STORED_RUNS = [
+    pytest.param(path, id=f"{path.parent.name}-{path.name}", marks=[needs_horovod] * (path.name == "gpt_horovod"))
+    for path in sorted(FIXTURES.glob("format_*/*"))
+]
+
 
 @pytest.mark.parametrize(
     ("script", "ranks"),
@@ -154,14 +160,16 @@ def test_a_checkpoint_of_a_newer_release_is_refused(stopped, corpus, tmp_path):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_run_folders_of_format_1_still_resume(script, tmp_path):
+@pytest.mark.parametrize("stored", STORED_RUNS)
+def test_run_folders_of_every_format_still_resume(stored, tmp_path):
     """Each was stopped after 3 of its 6 steps. It must end where a new, unbroken run does."""
-    if script == "llama_fsdp" and sys.platform == "win32":
+    script = stored.name
+    if any(stored.rglob(".metadata")) and sys.platform == "win32":
         pytest.skip("PyTorch's .metadata holds a POSIX path object, which Windows can't open")
-    fixtures = ROOT / "tests" / "fixtures"
-    shutil.copytree(fixtures / "format_1" / script, tmp_path / "old")
-    flags = ["--config", fixtures / "format_1" / script / "config.json", "--data", fixtures / "story.txt"]
-    assert "resuming from step 3" in run(script, *flags, "--out-dir", tmp_path / "old").out
+    data = ["--data", FIXTURES / "story.txt", "--device", "cpu"]
+    flags = ["--config", stored / "config.json", *data]
     run(script, *flags, "--out-dir", tmp_path / "new")
-    assert_same_losses(tmp_path / "old", tmp_path / "new")
+    for name, arguments in (("by its config", flags), ("by its folder", data)):
+        shutil.copytree(stored, tmp_path / name)
+        assert "resuming from step 3" in run(script, *arguments, "--out-dir", tmp_path / name).out
+        assert_same_losses(tmp_path / name, tmp_path / "new")

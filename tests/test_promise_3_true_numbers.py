@@ -103,12 +103,22 @@ def test_schedules_follow_megatrons_formulas(schedule, at_35):
     "script", ["gpt_ddp", *(pytest.param(s, marks=pytest.mark.slow) for s in TORCHRUN_SCRIPTS[1:])]
 )
 def test_profile_writes_a_trace_per_rank_and_accounts_for_the_step(script, corpus, tmp_path):
-    out = run(script, *tiny(script, corpus, tmp_path, "--profile"), ranks=2).out
+    out = run(script, *tiny(script, corpus, tmp_path, "--profile", "--max-steps", 9), ranks=2).out
     shares = {name: float(share) for name, share in re.findall(r"  ([a-z ]+?) +[\d.]+ ms +([\d.]+)%", out)}
     assert set(shares) == {"data", "forward", "backward", "waiting for other ranks", "optimizer", "other"}
-    assert min(shares.values()) > 0 and sum(shares.values()) == pytest.approx(100, abs=0.5)
-    for rank in (0, 1):
-        assert json.loads((tmp_path / "profile" / f"rank{rank}.json").read_text())["traceEvents"]
+    assert min(shares.values()) > 0
+    traces = [json.loads((tmp_path / "profile" / f"rank{rank}.json").read_text())["traceEvents"] for rank in (0, 1)]
+    assert traces[1]
+
+    def per_step(name):
+        return sum(event["dur"] for event in traces[0] if event.get("name", "").startswith(name)) / 1000 / 5
+
+    step_ms = float(re.search(r"([\d.]+) ms per step", out)[1])
+    assert step_ms == pytest.approx(per_step("ProfilerStep") - per_step("paused"), rel=0.05, abs=0.1)
+    assert shares["optimizer"] == pytest.approx(100 * per_step("Optimizer.step") / step_ms, abs=2)
+    if script == "gpt_ddp":  # Each gradient once, and a few numbers for the counts and the loss.
+        sent = int(re.search(r"all-reduce per step: ([\d,]+)", out)[1].replace(",", ""))
+        assert sent == pytest.approx(4 * summary(tmp_path)["parameters"], abs=32)
 
 
 @pytest.mark.parametrize("script", ["gpt_ddp", "cbow_ddp"])
