@@ -1323,6 +1323,8 @@ class Settings(_HardwareSettings, _RunSettings, _TrainingSettings, _DataSettings
         command, words, raw_flags = cls._read_command_line(doc, sys.argv[1:] if argv is None else argv)
         wants_help = raw_flags.pop("help")
         flags = cls._check(raw_flags)
+        if wants_help:
+            flags["overwrite"] = True  # It shows a start's defaults, whatever is in --out-dir.
         raw_file = cls._read_file(flags.get("config", ""))
         file = cls._check(raw_file)
         given = file | flags
@@ -1837,6 +1839,8 @@ def _decide_use(
         for name in places:
             setattr(cfg, name, "")
         cfg.init_from = flags.get("init_from") or cfg.out_dir
+    elif cfg.starts_from and not names_a_model and cfg.command != "prepare":
+        notice(f"{cfg.out_dir} holds no run yet, so the weights are those of {cfg.starts_from}.")
 
 
 def _holds_weights(folder: Path) -> bool:

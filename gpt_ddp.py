@@ -11,6 +11,7 @@ Lines marked DDP are all that distribution adds. A first reading can stop at the
 
 A process is called a rank, and world_size is their number. Each step's global batch is shared out among
 the ranks, and a rank gets through its share in one or more passes of at most --batch-size windows.
+Any number of ranks gives the same result, but for rounding, and for the masks if dropout is on.
 """
 
 import json
@@ -112,7 +113,7 @@ def create_dataloader_v1(dataset: GPTDatasetV1, cfg: Config, first_step: int, pi
 def _my_windows(n_windows: int, cfg: Config, first_step: int) -> Iterator[np.ndarray]:
     for steps_done in range(first_step, cfg.max_steps):
         # Each epoch shuffles the windows by the seed, and each step takes the next global_batch_size of them.
-        # Nothing in this line depends on the rank, so all ranks pick the same windows without a word.
+        # An epoch's last batch may be short. Nothing in this line depends on the rank, so all pick the same windows.
         windows = common.global_batch(steps_done, n_windows, cfg.global_batch_size, cfg.seed)
         yield my_share(windows, cfg.batch_size)
 
@@ -274,7 +275,7 @@ def sum_over_ranks(*values: float | Tensor) -> list[float]:
     """DDP: add up each value over all ranks. Every rank must call this, and all get the result."""
     totals = torch.tensor([float(value) for value in values], dtype=torch.float64)
     if _world_size() > 1:
-        dist.all_reduce(totals)
+        dist.all_reduce(totals)  # DDP: an all-reduce. Each rank gives a tensor, and finds the sum in it.
     return totals.tolist()
 
 
@@ -304,7 +305,7 @@ def wrap_in_ddp(model: GPTModel, device: torch.device, bucket_mb: Any = None) ->
         return model
     ddp_model = DDP(model, bucket_cap_mb=bucket_mb or None, gradient_as_bucket_view=True)
     # DDP rearranges its buckets after its first pass, which changes the rounding. Get that over with
-    # on a dummy token, and a resumed run matches an unbroken one bit for bit.
+    # on a dummy token, and a resumed run matches an unbroken one bit for bit. zero_grad discards the result.
     token = torch.zeros(1, 1, dtype=torch.long, device=device)
     ddp_model(token, token).backward()
     return ddp_model
@@ -339,7 +340,7 @@ def accumulate_gradients(
             # DDP adds up the ranks' gradients and divides by world_size. Undo that division, and what is left
             # is (the sum over all tokens) / n_tokens, however the tokens were shared out.
             weight = _world_size() / n_tokens
-            scaler.scale(loss * weight).backward()
+            scaler.scale(loss * weight).backward()  # The scaler does nothing, except in float16.
         loss_sum += loss.detach()
     return loss_sum
 
@@ -389,7 +390,7 @@ def evaluate_model(
 
 def train(model: GPTModel, tokenizer: common.Tokenizer, cfg: Config, device: torch.device) -> None:
     """The book's train_model_simple (5.2), with warm-up, decay and clipping."""
-    with common.roll_call(from_all_ranks, "reading the data"):  # DDP: a slow rank says that it is still there
+    with common.roll_call(from_all_ranks, "reading the data"):  # DDP: however slow a rank is, the others wait
         train_tokens, val_tokens = common.load_split(cfg, tokenizer, cfg.seq_len + 1)
     dataset = GPTDatasetV1(train_tokens, cfg.seq_len, cfg.stride)
     validate = partial(evaluate_model, model, val_tokens, tokenizer, cfg)

@@ -100,6 +100,7 @@ class _ParallelSettings:
     """parallelism"""
 
     # These describe the `machine`: they change the speed and the memory, and not the result.
+    # Between a step's passes, --sharding stage1 keeps whole weights and gradients, stage2 weights, and stage3 neither.
     sharding: Literal["", "none", "stage1", "stage2", "stage3"] = setting("stage3", "what FSDP splits", machine=True)
     sharding_parallel_degree: int = setting(0, "shard over so many ranks, and replicate that (else all)", machine=True)
     tensor_parallel_degree: int = setting(1, "ranks that share each matrix", machine=True)
@@ -122,7 +123,9 @@ class Config(_ParallelSettings, _ModelSettings, common.PretrainingSettings):
 
     @classmethod
     def default_preset(cls, given: dict[str, Any]) -> str:
-        return super().default_preset(given)
+        preset = super().default_preset(given)
+        is_named = preset == given.get("model_name_or_path")
+        return "laptop-wide" if preset == "laptop" and not is_named else preset
 
     def settle(self) -> None:
         super().settle()
@@ -145,7 +148,7 @@ def create_dataloader(dataset: Any, cfg: Config, first_step: int, mesh: DeviceMe
 
 def _my_windows(dataset: BlendedDataset, cfg: Config, first_step: int, mesh: DeviceMesh) -> Iterator[np.ndarray]:
     for _ in range(first_step, cfg.max_steps):
-        starts = dataset.next_starts(cfg.global_batch_size)  # Nothing in this line depends on the rank.
+        starts = dataset.next_starts(cfg.global_batch_size)  # The stream moves on, alike on every rank.
         yield my_share(starts, cfg.batch_size, mesh)
 
 
@@ -391,8 +394,8 @@ class Layout:
     pp: int = 1  # PP: these ranks hold different layers,
     replicate: int = 1  # FSDP: these take different windows,
     shard: int = 1  # FSDP: and so do these, which also hold different slices of each weight;
-    ring: int = 1  # CP: these take different positions of a window,
-    sep: int = 1  # CP: and so do these;
+    ring: int = 1  # CP: these take different positions of a window, for ring attention,
+    sep: int = 1  # CP: and so do these, for Ulysses;
     tp: int = 1  # TP: these hold different heads, and different parts of the feed-forward.
     rank: int = 0
 
@@ -457,7 +460,7 @@ class Layout:
 
 
 def create_mesh(cfg: Config, device: torch.device) -> DeviceMesh:
-    """FSDP, TP, CP, PP: arrange the ranks in a grid. Those along an axis form a group, with collectives of its own."""
+    """FSDP, TP, CP, PP: arrange the ranks in a grid. Those along an axis form a group, which can sum and gather."""
     layout = choose_layout(cfg, _world_size())
     mesh = init_device_mesh("cuda" if device.type == "cuda" else "cpu", layout.shape, mesh_dim_names=_AXES)
     for group in mesh.get_all_groups():
@@ -491,6 +494,7 @@ def build_model(cfg: Config, mesh: DeviceMesh, device: torch.device, folder: Pat
             apply_fsdp(model, cfg, mesh)
         stages.append(model)
     mine = stages[0] if len(stages) == 1 else nn.ModuleList(stages)
+    # Each whole tensor is drawn from the seed and its name, and then cut: every layout starts from the same weights.
     materialize(mine, cfg, device, folder)
     return mine
 
@@ -531,7 +535,7 @@ def apply_fsdp(model: Llama, cfg: Config, mesh: DeviceMesh) -> None:
 
 
 def _choose_what_to_send(model: FSDPModule, sharding: str, is_last_pass: bool) -> None:
-    """FSDP: between a step's passes, the stages trade memory for traffic."""
+    """FSDP: between a step's passes, the levels of --sharding trade memory for traffic."""
     keeps_whole_gradients = sharding == "stage1"
     keeps_whole_weights = sharding in ("stage1", "stage2")
     model.set_requires_gradient_sync(is_last_pass or not keeps_whole_gradients)
@@ -545,7 +549,10 @@ def _choose_what_to_send(model: FSDPModule, sharding: str, is_last_pass: bool) -
 
 
 def apply_tp(model: Llama, cfg: Config, mesh: DeviceMesh) -> None:
-    """TP: split each branch's first matrices by output and its last by input, so that one sum ends it."""
+    """TP: split each branch's first matrices by output and its last by input, so that one sum ends it.
+
+    On two ranks:  down(f(up(x)))  =  down_0(f(up_0(x)))  +  down_1(f(up_1(x)))
+    """
     # TP: between the branches, each rank has all the activations; or, sequence-parallel, some positions' (dimension 1).
     between = Shard(1) if cfg.sequence_parallel else Replicate()
     gather = tp.PrepareModuleInput(input_layouts=(between,), desired_input_layouts=(Replicate(),))
@@ -754,7 +761,7 @@ class _Pipeline:
         self.schedules: dict[tuple[int, int], Any] = {}
 
     def schedule(self, passes: int, batch: int) -> Any:
-        """PP: the order of each rank's forwards and backwards. 1F1B alternates them, so few activations pile up."""
+        """PP: the order of a rank's forwards and backwards. 1F1B is one of each in turn, so few activations pile up."""
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
         if (passes, batch) not in self.schedules:  # A stage's buffers have fixed shapes.
@@ -826,7 +833,7 @@ class _Pipeline:
 
 
 class Passes:
-    """Runs a step's micro-batches forward, and in training backward. Returns this rank's share of the loss sum."""
+    """Runs a step's passes, or micro-batches: forward, and in training backward. Returns this rank's loss sum."""
 
     def __init__(self, model: Any, cfg: Config, mesh: DeviceMesh | None, device: torch.device) -> None:
         self.model = model
@@ -942,7 +949,7 @@ def evaluate_model(
 def train(start: Path | None, tokenizer: common.Tokenizer, cfg: Config, device: torch.device, mesh: DeviceMesh) -> None:
     """`start` is the folder of the weights to start from, if any."""
     layout = Layout.of(mesh)
-    with common.roll_call(from_all_ranks, "reading the data"):  # A slow rank says that it is still there.
+    with common.roll_call(from_all_ranks, "reading the data"):  # However slow a rank is, the others wait.
         dataset, val_tokens, test_tokens = create_datasets(cfg, tokenizer)
 
     # The run counts the steps, and keeps the folder and the log.
@@ -1076,6 +1083,8 @@ Config.PRESETS = {
     "finetune":    dict(split="949,50,1", seq_len=256, global_batch_size=8, batch_size=2, max_steps=100, lr=1e-4,
                         warmup_ratio=0.05, log_interval=10, eval_interval=50),
     "laptop":      dict(_SMALL, max_steps=800, lr=8e-3, eval_interval=200),
+    "laptop-wide": dict(_SMALL, global_batch_size=96, batch_size=48, sharding="stage2", max_steps=350, lr=0.012,
+                        adam_beta1=0.8, log_interval=10, eval_interval=50, save_interval=50),
 }
 # fmt: on
 _FOR_ONE_PROCESS = ("sample", "export", "prepare")

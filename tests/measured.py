@@ -36,7 +36,7 @@ def allocated():
 
 
 def watch(seen, over):
-    while not over.wait(0.0005):
+    while not over.wait(0.002):
         seen.append(allocated())
 
 

@@ -35,7 +35,7 @@ LAYOUTS = {
         f"{PP} --virtual_pp_degree 2 --batch-size 1 --tie-head",
     ],
     ("moe_ep", 4): [
-        "--expert_dim 128",
+        "--expert_dim 128 --batch-size 2",
         "--expert_dim 128 --expert_parallel_degree 2 --batch-size 1 --recompute",
         f"--expert_dim 128 {PP} --pipeline_parallel_config use_dualpipev --batch-size 1",
     ],
