@@ -2,18 +2,23 @@
 
 import json
 import os
+import re
 import shutil
 import signal
+import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
 import torch
 from helpers import (
+    ROOT,
     SCRIPTS,
     TORCHRUN_SCRIPTS,
     assert_identical_weights,
     assert_same_losses,
+    command,
     family,
     finish,
     free_port,
@@ -27,6 +32,7 @@ from helpers import (
     tiny,
     wait_until,
 )
+from processes import run_program
 
 import common
 
@@ -44,9 +50,23 @@ def workers(launcher):
     found = {}
     for process in family(launcher)[1:]:
         names = ("RANK", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK")
-        if rank := next((process.environ()[name] for name in names if name in process.environ()), None):
-            found[int(rank)] = process  # a worker comes after the shell that started it
+        for name in set(names) & set(process.environ()):
+            found[int(process.environ()[name])] = process  # a worker comes after the shell that started it
     return [found[rank] for rank in sorted(found)]
+
+
+def listen(*launchers):
+    """A function that gives all that they have printed so far."""
+    lines = []
+
+    def collect(pipe):
+        for line in pipe:
+            lines.append(line)
+
+    for launcher in launchers:
+        for pipe in (launcher.stdout, launcher.stderr):
+            threading.Thread(target=collect, args=(pipe,), daemon=True).start()
+    return lambda: "".join(lines)
 
 
 def all_gone(processes):
@@ -235,3 +255,131 @@ def test_machines_that_differ_stop_instead_of_training(difference, corpus, tmp_p
     value = tmp_path / "other.txt" if difference == "--data" else 0.5
     first, second = two_nodes("gpt_ddp", corpus, tmp_path, second=[difference, value])
     assert difference in the_error(second) and the_error(first) and "train loss" not in first.out
+
+
+@slow
+def test_a_restart_that_another_machine_causes_does_not_overwrite(corpus, tmp_path):
+    """torchrun counts a restart only on the machine whose rank died."""
+    script = "gpt_ddp"
+    folder = tmp_path / "run"
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"]
+    launcher = ["--nnodes", "2", "--max-restarts", "3", *rendezvous]
+    args = tiny(script, corpus, folder, *ENDLESS, "--save-interval", 5, "--save-total-limit", 10**6, "--overwrite")
+    nodes = [start(script, args, launcher=launcher) for _ in range(2)]
+    heard = listen(*nodes)
+    try:
+        wait_until(lambda: common.checkpoints(folder), nodes[0])
+        first = common.checkpoints(folder)[-1]
+        written = first.stat().st_mtime_ns
+        ranks = {process.environ()["RANK"]: process for node in nodes for process in workers(node)}
+        ranks["0"].suspend()  # So it can't fail by itself, which its torchrun would count.
+        ranks["1"].kill()
+        wait_until(lambda: f"process {ranks['0'].pid} closing signal" in heard())
+        ranks["0"].kill()
+        wait_until(lambda: re.search("(?s)closing signal.* parameters.*train loss", heard()))
+    finally:
+        kill([process for node in nodes for process in family(node)])
+    assert "resuming from step" in heard() and first.stat().st_mtime_ns == written
+
+
+@slow
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_frozen_rank_is_waited_for_aloud_and_only_until_the_timeout(script, corpus, tmp_path):
+    process = start(script, tiny(script, corpus, tmp_path, *ENDLESS, "--timeout", 8), ranks=2)
+    heard = listen(process)
+    try:
+        wait_until(lambda: is_training(tmp_path), process)
+        waiting, frozen = workers(process)
+        frozen.suspend()
+        wait_until(lambda: all_gone([waiting]) and "error: " in heard(), timeout=60)
+    finally:
+        kill(family(process))
+    assert re.search(r"(?s)notice: rank 0 has waited .* in step \d+.*error: .*--timeout", heard())
+
+
+@slow
+@pytest.mark.parametrize("script", ["gpt_ddp", "llama_fsdp"])
+def test_a_second_ctrl_c_ends_the_wait_for_a_frozen_rank(script, corpus, tmp_path):
+    process = start(script, tiny(script, corpus, tmp_path, *ENDLESS), ranks=2)
+    heard = listen(process)
+    everyone = []
+    try:
+        wait_until(lambda: is_training(tmp_path), process)
+        everyone = family(process)
+        waiting, frozen = workers(process)
+        frozen.suspend()
+        process.send_signal(signal.SIGINT)
+        wait_until(lambda: "Ctrl-C again" in heard(), timeout=20)
+        assert not all_gone([waiting])
+        process.send_signal(signal.SIGINT)
+        wait_until(lambda: "leaving at once" in heard() and all_gone([waiting]), timeout=20)
+    finally:
+        kill(everyone or family(process))
+
+
+def with_rank_1(lines, script, args, tmp_path):
+    """Two ranks of a script, of which rank 1 runs `lines` first."""
+    program = [
+        "import os, runpy, sys, time",
+        f"sys.path.insert(0, {str(ROOT)!r})",
+        "import common",
+        "common._plot_losses = lambda *args: None",  # On a busy machine it could outlast a short --timeout.
+        "if os.environ['RANK'] == '1':",
+        *(f"    {line}" for line in lines),
+        f"runpy.run_path({str(ROOT / f'{script}.py')!r}, run_name='__main__')",
+    ]
+    (tmp_path / "program.py").write_text("\n".join(program))
+    return run_program(tmp_path / "program.py", args, timeout=60)
+
+
+@pytest.mark.parametrize("script", TORCHRUN_SCRIPTS)
+def test_a_restart_that_only_rank_1_has_heard_of_does_not_overwrite(script, corpus, tmp_path):
+    args = tiny(script, corpus, tmp_path / "run", "--overwrite", "--stop-after", 1)
+    run(script, *args)
+    result = with_rank_1(["os.environ['TORCHELASTIC_RESTART_COUNT'] = '1'"], script, args, tmp_path)
+    assert result.status == 0 and "resuming from step 1" in result.out, result.err
+
+
+@slow
+@pytest.mark.parametrize("script", TORCHRUN_SCRIPTS)
+def test_a_rank_that_tokenises_for_longer_than_the_timeout_is_not_frozen(script, corpus, tmp_path):
+    lines = [
+        "load_tokens = common.load_tokens",
+        "common.load_tokens = lambda *args: time.sleep(6) or load_tokens(*args)",
+    ]
+    result = with_rank_1(lines, script, tiny(script, corpus, tmp_path / "run", "--timeout", 4), tmp_path)
+    assert result.status == 0, result.err
+    assert summary(tmp_path / "run")["step"] == 20
+
+
+@slow
+@pytest.mark.parametrize("script", TORCHRUN_SCRIPTS)
+def test_the_timeout_holds_for_a_rank_that_never_comes(script, corpus, tmp_path):
+    result = with_rank_1(["sys.exit()"], script, tiny(script, corpus, tmp_path / "run", "--timeout", 1), tmp_path)
+    assert result.status == 2 and re.search("at the start.*--timeout", the_error(result))
+
+
+@slow
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="MPI is not installed")
+@pytest.mark.parametrize("script", TORCHRUN_SCRIPTS)
+def test_mpirun_is_refused_in_favour_of_torchrun(script, corpus, tmp_path):
+    env = os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    mpirun = ["mpirun", "-np", "2", "--host", "localhost:2", *command(script, tiny(script, corpus, tmp_path / "run"))]
+    result = subprocess.run(mpirun, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 2 and re.search("error: .*torchrun", result.stderr)
+    assert not (tmp_path / "run").exists()
+
+
+@slow
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_run_can_be_sampled_while_it_trains(script, corpus, tmp_path):
+    process = start(script, tiny(script, corpus, tmp_path, *ENDLESS, "--save-interval", 1, "--save-total-limit", 1))
+    listen(process)
+    use = ["neighbors", "the"] if script == "cbow_ddp" else ["sample", "--max-new-tokens", 1]
+    try:
+        wait_until(lambda: common.checkpoints(tmp_path), process)
+        for _ in range(2 if script == "gpt_horovod" else 10):
+            assert "damaged" not in run(script, *use, "--out-dir", tmp_path).err
+        assert process.poll() is None
+    finally:
+        kill(family(process))
