@@ -536,8 +536,8 @@ _WORDS = dict(tokenizer="words", split="99,1", batch_size=65536, min_lr=0.0, lr_
               adam_beta2=0.999, grad_clip=0.0, eval_interval=200, save_interval=500)
 Config.PRESETS = {
     "word2vec": dict(_WORDS, epochs=5, negatives=2, global_batch_size=65536, lr=0.03, weight_decay=0.1),
-    "large-batch": dict(_WORDS, epochs=5, negatives=2, global_batch_size=4 * 65536, lr=0.06, weight_decay=0.2,
-                        adam_beta1=0.5, log_interval=10, eval_interval=50, save_interval=100),
+    "large-batch": dict(_WORDS, epochs=5, negatives=2, global_batch_size=262144, batch_size=131072, lr=0.06,
+                        weight_decay=0.2, adam_beta1=0.5, log_interval=10, eval_interval=50, save_interval=100),
     "laptop":   dict(_WORDS, epochs=30, emb_dim=64, global_batch_size=16384, lr=0.02, weight_decay=0.7),
     "minimind": dict(tokenizer="words", split="99,1", emb_dim=768, loss="softmax", subsample=0.0, seed=1337,
                      weigh_by_distance=False, wrap_documents=True, global_batch_size=256 * 8, batch_size=256,

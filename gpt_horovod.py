@@ -435,6 +435,8 @@ def _run_command(cfg: Config) -> None:
     local_rank = hvd.local_rank() if hvd else 0
     local_size = hvd.local_size() if hvd else 1
     device = common.pick_device(cfg, local_rank, local_size)
+    if cfg.profile and _world_size() > 1:
+        common.notice("--profile can't see what Horovod's thread sends. For that: horovodrun --timeline-filename FILE.")
     if cfg.command == "train" and device.type == "cuda" and not hvd.cuda_built():
         raise UserError("Horovod was built without CUDA. Install nvcc and run `make horovod`, or add --no-cuda.")
     with common.roll_call(_from_all_ranks, "loading the model"):
