@@ -371,7 +371,7 @@ def _accumulate_gradients(
             # DDP adds up the ranks' gradients and divides by world_size. Undo that division, and what is left
             # is (the sum over all centres) / n_centres, however the centres were shared out.
             weight = _world_size() / n_centres
-            scaler.scale(loss * weight).backward()
+            scaler.scale(loss * weight).backward()  # The scaler does nothing, except in float16.
         loss_sum += loss.detach()
     return loss_sum
 
@@ -412,7 +412,7 @@ def evaluate_model(model: CBOWModel, dataset: CBOWDataset, cfg: Config, limit: f
 
 
 def train(model: CBOWModel, tokenizer: Tokenizer, cfg: Config, device: torch.device) -> None:
-    with common.roll_call(_from_all_ranks, "reading the data"):  # DDP: a slow rank says that it is still there
+    with common.roll_call(_from_all_ranks, "reading the data"):  # DDP: however slow a rank is, the others wait
         train_tokens, val_tokens = _load_split(cfg, tokenizer)
         counts = _count_tokens(train_tokens, cfg.vocab_size)
     model.counts.copy_(counts)
@@ -523,7 +523,8 @@ def _run_command(cfg: Config) -> None:
 
 def load(source: str | Path, **settings: Any) -> tuple[CBOWModel, Tokenizer]:
     """For use from Python: a run or one of its checkpoints. Vectors(model, tokenizer) then finds neighbours."""
-    model, tokenizer = build_model(Config.for_loading(source, **settings))
+    with torch.random.fork_rng(devices=[]):  # Building a model sets the seed, and the caller's must stay.
+        model, tokenizer = build_model(Config.for_loading(source, **settings))
     return model.eval(), tokenizer
 
 

@@ -301,7 +301,7 @@ def _accumulate_gradients(
         # Horovod adds up the workers' gradients and divides by their number. Undo that division, and what is
         # left is (the sum over all tokens) / n_tokens, however the tokens were shared out.
         weight = _world_size() / n_tokens
-        scaler.scale(loss * weight).backward()
+        scaler.scale(loss * weight).backward()  # The scaler does nothing, except in float16.
         loss_sum += loss.detach()
     return loss_sum
 
@@ -348,7 +348,7 @@ def evaluate_model(
 def train(model: GPTModel, tokenizer: common.Tokenizer | None, cfg: Config, device: torch.device) -> None:
     launcher = _Launcher()
     _check_horovod_flags(cfg)
-    with common.roll_call(_from_all_ranks, "reading the data"):  # Horovod: a slow worker says that it is still there
+    with common.roll_call(_from_all_ranks, "reading the data"):  # Horovod: however slow one is, the others wait
         dataset, val_set = _load_datasets(cfg, tokenizer)
     validate = partial(evaluate_model, model, val_set, tokenizer, cfg)
     optimizer = wrap_optimizer(model, cfg)
@@ -455,7 +455,8 @@ def _run_command(cfg: Config) -> None:
 
 def load(source: str | Path, **settings: Any) -> tuple[GPTModel, common.Tokenizer | None]:
     """For use from Python: a run or one of its checkpoints. `settings` are flags, as in drop_rate=0."""
-    model, tokenizer = build_model(Config.for_loading(source, **settings))
+    with torch.random.fork_rng(devices=[]):  # Building a model sets the seed, and the caller's must stay.
+        model, tokenizer = build_model(Config.for_loading(source, **settings))
     return model.eval(), tokenizer
 
 
