@@ -10,7 +10,7 @@ The outline is that of llama_fsdp.py. The model knows nothing of parallelism, wh
 outside, in the lines marked EP, FSDP and PP. A first reading can stop at the appendix. With four ranks:
 
                       rank 0      rank 1      rank 2      rank 3
-    windows           0-7         8-15        16-23       24-31      <- as ever, each rank reads its own
+    windows           0-15        16-31       32-47       48-63      <- as ever, each rank reads its own
     experts           0, 1        2, 3        4, 5        6, 7       <- EP: tokens travel to these, and back
     other weights     1st quarter 2nd         3rd         4th        <- FSDP: these travel to the tokens
 """
@@ -183,11 +183,9 @@ def _my_share(starts: np.ndarray, batch_size: int, layout: "Layout") -> np.ndarr
 
 
 #####################################
-# The model
+# The model: the experts
 #####################################
 
-_Cache = list[Tensor]  # When generating, what a block's attention keeps of the tokens so far; empty at first.
-_LATENT_NORM_EPS = 1e-6  # in DeepSeek's two inner norms, whatever the config says
 _KERNEL_ALIGNMENT = 16  # bytes: grouped_mm takes only rows that are a multiple of this long
 
 
@@ -204,6 +202,117 @@ class FeedForward(nn.Module):
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
+class MixtureOfExperts(nn.Module):
+    """Takes the place of a block's feed-forward. Each token goes through a few experts, and none is dropped."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.n_experts = cfg.n_experts
+        self.gate = Router(cfg)
+        self.experts = Experts(cfg)
+        self.shared_experts = None  # which every token goes through
+        if cfg.shared_expert_dim:
+            self.shared_experts = FeedForward(cfg.emb_dim, cfg.shared_expert_dim)
+        self.shared_expert_gate = None
+        if cfg._traits.gates_shared_expert:
+            self.shared_expert_gate = nn.Linear(cfg.emb_dim, 1, bias=False)
+
+    def forward(self, x: Tensor, loss_weights: Tensor | None = None) -> Tensor:
+        tokens = x.flatten(0, 1)  # (tokens, emb_dim): to the experts, it doesn't matter where a token stands
+        chosen, gates = self.gate(tokens, loss_weights)  # each (tokens, experts_per_token): which, and how much
+        out = self.mix(tokens, chosen, gates)
+        if self.shared_experts is not None:
+            shared = self.shared_experts(tokens)
+            if self.shared_expert_gate is not None:
+                shared = shared * self.shared_expert_gate(tokens).sigmoid()
+            out = out + shared
+        return out.to(_compute_dtype(x)).view_as(x)
+
+    def mix_in_a_loop(self, tokens: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+        """What `mix` computes, written plainly. The tests hold the two equal."""
+        experts = self.experts
+        out = torch.zeros_like(tokens)
+        for e in range(self.n_experts):
+            token_ids, choices = torch.where(chosen == e)
+            x = tokens[token_ids]
+            hidden = F.silu(x @ experts.gate_proj[e].T) * (x @ experts.up_proj[e].T)
+            out[token_ids] += gates[token_ids, choices, None] * (hidden @ experts.down_proj[e].T)
+        return out
+
+    def mix(self, tokens: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+        """Copy each token once per choice, and sort the copies by expert. Then all experts can run at once."""
+        choices = chosen.flatten()  # (tokens x experts_per_token,)
+        order = choices.argsort(stable=True)
+        token_ids = order // chosen.shape[1]
+        counts = _count(choices, self.n_experts)
+
+        rows = tokens.to(_compute_dtype(tokens)).index_select(0, token_ids)
+        rows = self.experts(rows, counts)  # (tokens x experts_per_token, emb_dim)
+        rows = rows * gates.flatten()[order, None]
+        return rows.new_zeros(tokens.shape).index_add(0, token_ids, rows)
+
+
+def _count(choices: Tensor, n_experts: int) -> Tensor:
+    """How often each row of `choices` names each expert. bincount would make a GPU wait for its result's length."""
+    counts = choices.new_zeros(*choices.shape[:-1], n_experts)
+    return counts.scatter_add(-1, choices, torch.ones_like(choices))
+
+
+class Experts(nn.Module):
+    """Many feed-forwards, with their matrices stacked: gate_proj[3] is expert 3's."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.gate_proj = _random_parameter(cfg.n_experts, cfg.expert_dim, cfg.emb_dim)
+        self.up_proj = _random_parameter(cfg.n_experts, cfg.expert_dim, cfg.emb_dim)
+        self.down_proj = _random_parameter(cfg.n_experts, cfg.emb_dim, cfg.expert_dim)
+
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """The first counts[0] rows go through expert 0, the next counts[1] through expert 1, and so on."""
+        gate = _grouped_linear(rows, self.gate_proj, counts)  # (rows, expert_dim)
+        up = _grouped_linear(rows, self.up_proj, counts)
+        return _grouped_linear(F.silu(gate) * up, self.down_proj, counts)
+
+
+def _random_parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape).normal_(std=0.02))
+
+
+def _compute_dtype(x: Tensor) -> torch.dtype:
+    """What autocast would make of x. It knows nothing of grouped_mm."""
+    if torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
+
+
+def _grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """Each group of rows times its own matrix. In one kernel, a GPU needn't tell the host how large the groups are."""
+    weights = _local(weights).to(rows.dtype)  # (groups, out, in)
+    if _has_grouped_kernel(rows, weights):
+        return F.grouped_mm(rows, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
+    return _linear_group_by_group(rows, weights, counts)
+
+
+def _has_grouped_kernel(rows: Tensor, weights: Tensor) -> bool:
+    row_bytes = math.gcd(*weights.shape[1:]) * weights.element_size()
+    if row_bytes % _KERNEL_ALIGNMENT or len(rows) == 0:
+        return False
+    if rows.is_cuda:
+        return rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device) >= (8, 0)
+    return rows.is_cpu and (rows.dtype == torch.bfloat16 or not torch.compiler.is_compiling())
+
+
+@torch.compiler.disable  # The groups' sizes change with every call.
+def _linear_group_by_group(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    groups = rows.split(counts.tolist())
+    return torch.cat([F.linear(group, weight) for group, weight in zip(groups, weights, strict=True)])
+
+
+#####################################
+# The model: the router, and balancing
+#####################################
+
+
 class Router(nn.Module):
     """Scores all experts for each token, and chooses the best few."""
 
@@ -213,7 +322,7 @@ class Router(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.cfg = cfg
-        self.weight = nn.Parameter(torch.empty(cfg.n_experts, cfg.emb_dim))
+        self.weight = _random_parameter(cfg.n_experts, cfg.emb_dim)
         # The tokens that this rank has sent to each expert in this step.
         self.register_buffer("load", torch.zeros(cfg.n_experts, dtype=torch.int64), persistent=False)
         if cfg._traits.biased_router:
@@ -237,7 +346,7 @@ class Router(nn.Module):
         gates = scores.gather(1, chosen)  # A choice has no gradient. The router learns through the gates.
         if cfg.normalize_gates:
             gates = _as_shares(gates)
-        if loss_weights is not None:
+        if loss_weights is not None:  # In training: (batch, tokens), each target's weight in the step's loss
             counts = _count(chosen.view(len(loss_weights), -1), cfg.n_experts)  # (batch, n_experts)
             is_real = loss_weights.any(dim=1, keepdim=True)  # Padding comes in whole windows.
             self.load += (counts * is_real).sum(dim=0)  # --recompute counts all twice, which changes no share
@@ -269,12 +378,6 @@ class Router(nn.Module):
             self.e_score_correction_bias += self.cfg.bias_update_rate * (1 / len(shares) - shares).sign()
 
 
-def _count(choices: Tensor, n_experts: int) -> Tensor:
-    """How often each row of `choices` names each expert. bincount would make a GPU wait for its result's length."""
-    counts = choices.new_zeros(*choices.shape[:-1], n_experts)
-    return counts.scatter_add(-1, choices, torch.ones_like(choices))
-
-
 def _as_shares(scores: Tensor) -> Tensor:
     """Each row scaled to a sum of 1. Sigmoids can all round to 0."""
     return scores / scores.sum(dim=-1, keepdim=True).clamp(min=1e-20)
@@ -292,99 +395,12 @@ class _AlsoMinimize(torch.autograd.Function):
         return grads[0], grads[0].new_ones(())
 
 
-class Experts(nn.Module):
-    """Many feed-forwards, with their matrices stacked: gate_proj[3] is expert 3's."""
+#####################################
+# The model: attention, and the blocks
+#####################################
 
-    def __init__(self, cfg: Config) -> None:
-        super().__init__()
-        self.gate_proj = nn.Parameter(torch.empty(cfg.n_experts, cfg.expert_dim, cfg.emb_dim))
-        self.up_proj = nn.Parameter(torch.empty(cfg.n_experts, cfg.expert_dim, cfg.emb_dim))
-        self.down_proj = nn.Parameter(torch.empty(cfg.n_experts, cfg.emb_dim, cfg.expert_dim))
-
-    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """The first counts[0] rows go through expert 0, the next counts[1] through expert 1, and so on."""
-        gate = _grouped_linear(rows, self.gate_proj, counts)  # (rows, expert_dim)
-        up = _grouped_linear(rows, self.up_proj, counts)
-        return _grouped_linear(F.silu(gate) * up, self.down_proj, counts)
-
-
-class MixtureOfExperts(nn.Module):
-    """Takes the place of a block's feed-forward. Each token goes through a few experts, and none is dropped."""
-
-    def __init__(self, cfg: Config) -> None:
-        super().__init__()
-        self.gate = Router(cfg)
-        self.experts = Experts(cfg)
-        self.shared_experts = None  # which every token goes through
-        if cfg.shared_expert_dim:
-            self.shared_experts = FeedForward(cfg.emb_dim, cfg.shared_expert_dim)
-        self.shared_expert_gate = None
-        if cfg._traits.gates_shared_expert:
-            self.shared_expert_gate = nn.Linear(cfg.emb_dim, 1, bias=False)
-
-    def forward(self, x: Tensor, loss_weights: Tensor | None = None) -> Tensor:
-        tokens = x.flatten(0, 1)  # (tokens, emb_dim): to the experts, it doesn't matter where a token stands
-        chosen, gates = self.gate(tokens, loss_weights)
-        out = self.mix(tokens, chosen, gates)
-        if self.shared_experts is not None:
-            shared = self.shared_experts(tokens)
-            if self.shared_expert_gate is not None:
-                shared = shared * self.shared_expert_gate(tokens).sigmoid()
-            out = out + shared
-        return out.to(_compute_dtype(x)).view_as(x)
-
-    def mix_in_a_loop(self, tokens: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-        """What `mix` computes, written plainly. The tests hold the two equal."""
-        experts = self.experts
-        out = torch.zeros_like(tokens)
-        for e in range(len(experts.gate_proj)):
-            token_ids, choices = torch.where(chosen == e)
-            x = tokens[token_ids]
-            hidden = F.silu(x @ experts.gate_proj[e].T) * (x @ experts.up_proj[e].T)
-            out[token_ids] += gates[token_ids, choices, None] * (hidden @ experts.down_proj[e].T)
-        return out
-
-    def mix(self, tokens: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-        """Copy each token once per choice, and sort the copies by expert. Then all experts can run at once."""
-        choices = chosen.flatten()  # (tokens x experts_per_token,)
-        order = choices.argsort(stable=True)
-        token_ids = order // chosen.shape[1]
-        counts = _count(choices, self.gate.cfg.n_experts)
-
-        rows = tokens.to(_compute_dtype(tokens)).index_select(0, token_ids)
-        rows = self.experts(rows, counts)
-        rows = rows * gates.flatten()[order, None]
-        return rows.new_zeros(tokens.shape).index_add(0, token_ids, rows)
-
-
-def _compute_dtype(x: Tensor) -> torch.dtype:
-    """What autocast would make of x. It knows nothing of grouped_mm."""
-    if torch.is_autocast_enabled(x.device.type):
-        return torch.get_autocast_dtype(x.device.type)
-    return x.dtype
-
-
-def _grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """Each group of rows times its own matrix. In one kernel, a GPU needn't tell the host how large the groups are."""
-    weights = _local(weights).to(rows.dtype)  # (groups, out, in)
-    if _has_grouped_kernel(rows, weights):
-        return F.grouped_mm(rows, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
-    return _linear_group_by_group(rows, weights, counts)
-
-
-def _has_grouped_kernel(rows: Tensor, weights: Tensor) -> bool:
-    row_bytes = math.gcd(*weights.shape[1:]) * weights.element_size()
-    if row_bytes % _KERNEL_ALIGNMENT or len(rows) == 0:
-        return False
-    if rows.is_cuda:
-        return rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device) >= (8, 0)
-    return rows.is_cpu and (rows.dtype == torch.bfloat16 or not torch.compiler.is_compiling())
-
-
-@torch.compiler.disable  # The groups' sizes change with every call.
-def _linear_group_by_group(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    groups = rows.split(counts.tolist())
-    return torch.cat([F.linear(group, weight) for group, weight in zip(groups, weights, strict=True)])
+_Cache = list[Tensor]  # When generating, what a block's attention keeps of the tokens so far; empty at first.
+_LATENT_NORM_EPS = 1e-6  # in DeepSeek's two inner norms, whatever the config says
 
 
 class _InnerNorm(nn.RMSNorm):
@@ -788,6 +804,7 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(grads[0], *ctx.way_back), None, None, None
 
 
+@torch.no_grad()
 def _average_expert_gradients(stages: Any, layout: Layout) -> None:
     """EP: an expert's gradient adds up all data ranks' tokens, but FSDP divided it only by the ranks that hold it."""
     for p in stages.parameters():
@@ -963,7 +980,7 @@ def _halves_backward(cfg: Config) -> bool:
 
 
 def _nothing_put_off() -> Callable[[], None]:
-    """PP: a stage that is given this does each backward whole, and the result in place of the second half."""
+    """PP: given this, a stage does each backward whole. What it returns runs in place of the second half."""
     return lambda: None
 
 
@@ -1235,8 +1252,8 @@ Config.PRESETS = {
     "finetune":  dict(split="949,50,1", seq_len=256, global_batch_size=8, batch_size=2, max_steps=100, lr=1e-4,
                       warmup_ratio=0.05, log_interval=10, eval_interval=50),
     "laptop":    dict(split="949,50,1", vocab_size=2048, emb_dim=64, n_heads=4, n_layers=2, n_experts=8, seq_len=64,
-                      max_steps=600, lr=4e-3, min_lr=0.0, warmup_ratio=0.2, lr_schedule="trapezoid",
-                      aux_loss_coef=0.02, log_interval=20, eval_interval=200),
+                      global_batch_size=64, batch_size=64, max_steps=400, lr=5e-3, min_lr=0.0, warmup_ratio=0.2,
+                      lr_schedule="trapezoid", aux_loss_coef=0.02, log_interval=10, eval_interval=100),
 }
 # fmt: on
 _FOR_ONE_PROCESS = ("sample", "export", "prepare")
@@ -1987,7 +2004,7 @@ def estimate_memory(cfg: Config, layout: Layout, samples: int) -> common.Memory:
 def _memory_of_a_rank(cfg: Config, layout: Layout, samples: int) -> common.Memory:
     layers = _my_layers(cfg, layout)
     passes = _passes_per_step(cfg, layout, samples)
-    tokens = samples * cfg.seq_len
+    tokens = math.ceil(cfg.global_batch_size / (layout.data_ranks * passes)) * cfg.seq_len  # as they are dealt
     shortcut = tokens * cfg.emb_dim * _shortcut_dtype(cfg, layout).itemsize
     blocks = {i: tokens * _activation_bytes_per_token(cfg, layout, i) for i in layers}
     redone = [blocks[i] for i in layers if _is_recomputed(cfg, i)]
@@ -2007,11 +2024,12 @@ def _memory_of_a_rank(cfg: Config, layout: Layout, samples: int) -> common.Memor
     others = [_block_parameters(cfg, i)[1] for i in layers]
     tables = _table_parameters(cfg, layout)
     stored = sum(experts) / layout.expert_shard + (sum(others) + tables) / layout.shard
+    mean_shards: Any = (sum(experts) + sum(others) + tables) / stored
     return common.sharded_memory(
         cfg,
         blocks=[sum(pair) for pair in zip(experts, others, strict=True)],
         rest=tables,
-        shards=(sum(experts) + sum(others) + tables) / stored,  # type: ignore[arg-type]
+        shards=mean_shards,
         stage=_stage_in_effect(cfg, layout),
         passes=passes,
         activations=activations,

@@ -160,7 +160,7 @@ def test_recomputed_blocks_are_compiled_and_give_the_same_gradients(train, one_p
     [
         ("--expert_parallel_degree 4", "These work: 1, 2."),
         (f"{DUALPIPEV} --n-layers 3", "3 layers can't fill 4 stages"),
-        (f"{DUALPIPEV} --n-layers 4 --batch-size 16", "Use --batch-size 8"),
+        (f"{DUALPIPEV} --n-layers 4 --batch-size 32", "Use --batch-size 16"),
     ],
 )
 def test_an_impossible_layout_is_refused_with_what_would_work(layout, words, corpus, tmp_path):
