@@ -7,6 +7,7 @@
 
 CBOW averages the embeddings around a word, and predicts that word from them. Its samples are positions in
 the text, called centres. Each step's global batch of them is shared out among the ranks, in spans of text.
+Frequent words are first dropped at random, which is called thinning.
 
 The outline is that of gpt_ddp.py, and lines marked DDP are all that distribution adds. A first reading can
 stop at the appendix.
@@ -133,7 +134,7 @@ Tokenizer = WordTokenizer | common.Tokenizer
 Batch = tuple[Tensor, ...]
 
 _LONGEST_SPAN = 128  # positions
-_MARGIN = 4  # windows' widths are read on each side of a span: enough to hold one after thinning
+_MARGIN = 4  # windows' widths are read on each side of a span: enough for one window after thinning
 
 
 class CBOWDataset(Dataset[list[Batch]]):
@@ -142,7 +143,7 @@ class CBOWDataset(Dataset[list[Batch]]):
     def __init__(self, tokens: common.Tokens, counts: Tensor, cfg: Config, subsample: float) -> None:
         self.tokens = tokens
         self.cfg = cfg
-        self.span = math.gcd(cfg.global_batch_size, _LONGEST_SPAN)
+        self.span = math.gcd(cfg.global_batch_size, _LONGEST_SPAN)  # so that a batch is a whole number of spans
         self.spans_per_step = cfg.global_batch_size // self.span
         self.keep = _chances_of_keeping(counts, subsample)
         self.noise = _noise_table(counts)
@@ -168,13 +169,13 @@ class CBOWDataset(Dataset[list[Batch]]):
         positions = spans[:, None] * self.span + np.arange(-margin, self.span + margin)  # (spans, span + margins)
         ids = self.tokens.windows(positions[:, 0], positions.shape[1]).numpy().clip(min=-1)
         # DDP: what is drawn for a position depends on it and the epoch, and so not on the batch or the rank.
-        coins = common.scramble(positions, self.cfg.seed, epoch).astype(np.uint32) / 2**32  # from 0 to 1
+        coins = common.scramble(positions, self.cfg.seed, epoch).astype(np.uint32) / 2**32  # a hash, from 0 to 1
         kept = coins < self.keep[ids]
 
         # A segment is one document's part of one span. No window reaches out of its segment.
         which_document = np.searchsorted(self.tokens.document_ends, positions[kept], side="right")
         which_span = kept.nonzero()[0]
-        segments = which_document * len(spans) + which_span
+        segments = which_document * len(spans) + which_span  # just a label for each pair of the two
         positions[:, :margin] = -1
         positions[:, -margin:] = -1
         return ids[kept], segments, positions[kept]
@@ -237,7 +238,7 @@ def _my_spans(dataset: CBOWDataset, cfg: Config, first_step: int) -> Iterator[tu
 
 def my_share(spans: np.ndarray) -> np.ndarray:
     """DDP: this rank's spans. PAD, which stands for no text, gives all ranks the same number."""
-    return common.deal(spans, _world_size(), len(spans))[_rank(), 0]
+    return common.deal(spans, _world_size(), len(spans))[_rank(), 0]  # even shares; the dataset cuts the passes
 
 
 #####################################

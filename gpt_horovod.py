@@ -57,7 +57,7 @@ class Config(common.SamplingSettings, common.Settings):
     eval_batch_size: int = setting(0, "sequences per worker and pass in evaluation (else --batch-size)")
     no_cuda: bool = setting(False, "the same as --device cpu", machine=True)
     fp16_allreduce: bool = setting(False, "send gradients as float16; the result then depends on the workers")
-    use_adasum: bool = setting(False, "merge the workers' own steps by Adasum; needs MPI", fixed=True)
+    use_adasum: bool = setting(False, "Adasum in place of averaging (skip it at first); needs MPI", fixed=True)
     scale_lr: bool = setting(False, "grow the global batch and the learning rate with the workers", fixed=True)
 
     SCRIPT = "gpt_horovod"
@@ -242,7 +242,7 @@ def _from_all_ranks(value: Any) -> list[Any]:
 
 
 def wrap_optimizer(model: GPTModel, cfg: Config) -> Any:
-    """Horovod: where DDP wraps the model, Horovod wraps the optimizer. Its hooks send gradients during backward."""
+    """Horovod: where DDP wraps the model, Horovod wraps the optimizer. Its hooks send gradients as backward ends."""
     passes = len(my_share(np.arange(cfg.global_batch_size), cfg.batch_size))
     return hvd.DistributedOptimizer(
         common.adamw(cfg, model.parameters()),
@@ -257,7 +257,7 @@ def wrap_optimizer(model: GPTModel, cfg: Config) -> Any:
 def load_checkpoint(run: common.Run, model: GPTModel, optimizer: Any, scaler: torch.GradScaler) -> dict[str, Any]:
     """Horovod: check that the workers agree, and give them all rank 0's weights and optimizer state."""
     common.check_ranks_agree(_from_all_ranks(run.must_agree))
-    # hvd.broadcast_optimizer_state would take a real step on workers whose optimizer is still empty.
+    # We send the checkpoint itself: hvd.broadcast_optimizer_state would take a real step on an empty optimizer.
     checkpoint = hvd.broadcast_object(run.open(), root_rank=0)  # {} in a new run
     if checkpoint:
         common.load_weights(model, checkpoint.pop("model_state_dict"), "the checkpoint")
@@ -293,7 +293,7 @@ def calc_loss_batch(inputs: Tensor, targets: Tensor, model: Any, cfg: Config, de
 def _accumulate_gradients(
     model: Any, inputs: Tensor, targets: Tensor, n_tokens: int, scaler: torch.GradScaler, cfg: Config
 ) -> Tensor:
-    """Set the gradient of the global batch's mean loss on its way. Returns this worker's sum of losses."""
+    """Compute the gradient of the global batch's mean loss, and start sending it. Returns this worker's sum of losses."""
     device = next(model.parameters()).device
     loss_sum = torch.zeros((), device=device)  # stays on the device: reading it would stall a GPU
     for i in range(len(inputs)):
@@ -375,6 +375,7 @@ def train(model: GPTModel, tokenizer: common.Tokenizer | None, cfg: Config, devi
         common.seed_step(cfg.seed, run.step, _rank())  # Horovod: each worker needs its own dropout masks
 
         # Horovod: if one worker is told to stop, all do. The votes travel while we compute.
+        # A worker also votes to stop if horovodrun has died.
         my_vote = torch.tensor([int(run.wants_to_stop or launcher.is_gone(run.step))])
         votes_on_their_way = hvd.allreduce_async(my_vote, op=hvd.Sum, name="stop")
 
@@ -382,7 +383,7 @@ def train(model: GPTModel, tokenizer: common.Tokenizer | None, cfg: Config, devi
         n_tokens = common.real_samples(run.step - 1, len(dataset), cfg.global_batch_size) * dataset.max_length
         run.count_tokens(n_tokens)
 
-        lr = _lr_factor(cfg) * common.learning_rate(cfg, run.step)
+        lr = _lr_factor(cfg) * common.learning_rate(cfg, run.step)  # The factor is 1, unless --scale-lr is on.
         common.set_lr(optimizer, lr)  # before backward, during which Adasum steps
         loss_sum = _accumulate_gradients(fast_model, inputs, targets, n_tokens, scaler, cfg)
         # Horovod: all workers get the same gradients, so all take the same step. No weights are sent.
