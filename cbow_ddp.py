@@ -989,7 +989,8 @@ class Vectors:
 
         for_chinese = [name for name in font_manager.get_font_names() if regex.search("CJK|Hei|PingFang", name)]
         fonts = ["DejaVu Sans", *for_chinese]
-        figure = Figure(figsize=(11, 8), layout="constrained")
+        figure = Figure(figsize=(11, 8))
+        figure.subplots_adjust(left=0.02, right=0.96, bottom=0.02, top=0.95)
         axes = figure.subplots()
         for i in shown:
             x, y = points[i].tolist()

@@ -4823,7 +4823,8 @@ def _plot_losses(rows: list[dict[str, Any]], steps_per_epoch: float, folder: Pat
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    figure = Figure(figsize=(6.5, 4), layout="constrained")
+    figure = Figure(figsize=(6.5, 4))
+    figure.subplots_adjust(left=0.11, right=0.96, bottom=0.12, top=0.88)  # Working them out takes longer than drawing.
     axes = figure.subplots()
     for key, label, style in (("train_loss", "training", ".-"), ("val_loss", "validation", "o--")):
         epochs = [row["step"] / steps_per_epoch for row in rows if key in row]
@@ -4831,7 +4832,7 @@ def _plot_losses(rows: list[dict[str, Any]], steps_per_epoch: float, folder: Pat
         axes.plot(epochs, losses, style, label=label, markersize=4)
     axes.set(xlabel="epochs", ylabel="loss (nats per token)", xlim=(0, None))
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(loc="upper right")
     if rows and rows[-1]["tokens_seen"]:
         per_epoch = rows[-1]["tokens_seen"] / rows[-1]["step"] * steps_per_epoch
         top = axes.secondary_xaxis("top", functions=(lambda x: x * per_epoch, lambda x: x / per_epoch))

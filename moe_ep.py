@@ -2133,7 +2133,8 @@ def _plot_loads(rows: list[dict[str, Any]], cfg: Config, path: Path) -> None:
     rows = [row for row in rows if "busiest_expert" in row]
     if not rows:
         return
-    figure = Figure(figsize=(6.5, 4), layout="constrained")
+    figure = Figure(figsize=(6.5, 4))
+    figure.subplots_adjust(left=0.11, right=0.96, bottom=0.12, top=0.92)
     axes = figure.subplots()
     steps = [row["step"] for row in rows]
     layers = range(cfg.n_dense_layers, cfg.n_layers)
