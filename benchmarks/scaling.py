@@ -78,8 +78,8 @@ def beside_transformers(repeats: int) -> None:
 
 
 def experts(repeats: int) -> None:
-    """moe_ep.py's laptop preset, under EP 2"""
-    _compare(repeats, "moe_ep", _flags("--preset laptop", steps=24), "--expert_parallel_degree 2")
+    """moe_ep.py's laptop preset under EP 2. The whole run, as the experts' loads change along it"""
+    _compare(repeats, "moe_ep", _flags("--preset laptop", steps=400), "--expert_parallel_degree 2")
 
 
 def ring(repeats: int) -> None:
@@ -88,14 +88,23 @@ def ring(repeats: int) -> None:
     _compare(repeats, "llama_fsdp", flags, "--context_parallel_degree 2")
 
 
-def cbow(repeats: int) -> None:
-    """cbow_ddp.py's word2vec preset, on 60 novels"""
+def _cbow(repeats: int, preset: str, steps: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         measure.execute(["tar", "xf", corpus("novels.tar.xz"), "-C", folder])
-        _compare(repeats, "cbow_ddp", _flags("--preset word2vec", steps=60, data=f"{folder}/novels"))
+        _compare(repeats, "cbow_ddp", _flags(f"--preset {preset}", steps, data=f"{folder}/novels"))
+
+
+def cbow(repeats: int) -> None:
+    """cbow_ddp.py's word2vec preset, on 60 novels"""
+    _cbow(repeats, "word2vec", steps=60)
+
+
+def cbow_large_batch(repeats: int) -> None:
+    """its large-batch preset"""
+    _cbow(repeats, "large-batch", steps=20)
 
 
 if __name__ == "__main__":
     print(measure.processor())
-    rows: list[Callable[[int], None]] = [gpt, llama, stage3, pipeline, tensor, beside_transformers, experts, ring, cbow]
-    measure.main(__doc__, rows)
+    rows: list[Callable[[int], None]] = [gpt, llama, stage3, pipeline, tensor, beside_transformers, experts, ring]
+    measure.main(__doc__, [*rows, cbow, cbow_large_batch])

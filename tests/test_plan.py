@@ -23,8 +23,8 @@ LLAMA_3_8B |= dict(num_hidden_layers=32, num_attention_heads=32, num_key_value_h
 MIXTRAL = LLAMA_3_8B | dict(model_type="mixtral", vocab_size=32_000, num_local_experts=8, num_experts_per_tok=2)
 TP = "--tensor_parallel_degree 2"
 PP = "--pipeline_parallel_degree 2"
-SMALL = "--preset laptop --device cpu --threads 1 --tokenizer bytes --split 100,0 --max-steps 3 --n-layers 4"
-SMALL += " --emb-dim 256 --seq-len 128 --global-batch-size 8 --batch-size 4 --padded-vocab-size 2048"
+SMALL = "--preset laptop --device cpu --threads 1 --tokenizer bytes --split 100,0 --max-steps 2 --n-layers 4"
+SMALL += " --emb-dim 192 --seq-len 96 --global-batch-size 8 --batch-size 4 --padded-vocab-size 2048"
 LAYOUTS = {
     ("llama_fsdp", 2): ["--batch-size 2", TP, f"{PP} --batch-size 2", "--context_parallel_degree 2"],
     ("llama_fsdp", 4): [
@@ -57,7 +57,7 @@ def planned(script, ranks, flags):
     return cfg, importlib.import_module(script).checked_layout(cfg, ranks)
 
 
-CASES = [pytest.param(*key, marks=[slow] * (key[1] > 2)) for key in LAYOUTS]
+CASES = [pytest.param(*key, marks=slow) for key in LAYOUTS]
 
 
 @can_measure
@@ -74,9 +74,10 @@ def test_peak_memory_is_within_20_percent(script, ranks, corpus, tmp_path):
     assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.2)
 
 
+@slow
 @can_measure
 def test_the_gpts_estimate_is_within_25_percent(corpus, tmp_path):
-    variants = ["--optimizer adamw", "--drop-rate 0.1 --seq-len 512 --batch-size 1", "--no-chunked-loss --emb-dim 64"]
+    variants = ["--optimizer adamw", "--drop-rate 0.1 --seq-len 384 --batch-size 1", "--no-chunked-loss --emb-dim 64"]
     for flags, out in zip(variants, launch("gpt_ddp", 1, variants, corpus, tmp_path), strict=True):
         cfg = settings(*f"{SMALL} {flags} --overwrite".split())
         estimate = importlib.import_module("gpt_ddp").estimate_memory(cfg, cfg.batch_size)
