@@ -35,7 +35,7 @@ def _shakespeare() -> str:
 
 
 def tokenising(_: int) -> None:
-    """500 MB against 50 MB. Reach: about 10 x the time, in under 1.5 x the memory"""
+    """500 MB against 50 MB"""
     text = Path(_shakespeare()).read_text()
     layouts = {
         "one-file.txt": text,
@@ -95,7 +95,7 @@ def many_token_files(repeats: int) -> None:
 
 
 def huge_token_file(_: int) -> None:
-    """a whole run of 3 steps on a token file of 10 GB (a sparse one). Reach: seconds, and little memory"""
+    """a whole run of 3 steps on a token file of 10 GB (a sparse one)"""
     with tempfile.NamedTemporaryFile(suffix=".bin") as file:
         file.write(bytes([1, 0, 2, 0, 3, 0]) * 4096)
         file.truncate(10**10)

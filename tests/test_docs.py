@@ -12,6 +12,7 @@ pytestmark = pytest.mark.quick
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Flags of the other programs that the docs use: horovodrun, pip, sbatch and the benchmarks.
 THEIRS = {"--gloo", "--mpi", "--check-build", "--nodes", "--ntasks-per-node", "--gpus-per-node", "--repeats"}
+TOOLS = "".join(path.read_text("utf-8") for path in (ROOT / "scripts").glob("*.py"))
 
 
 def flags_in(text):
@@ -30,7 +31,8 @@ def torchruns_flags():
 def test_every_documented_flag_exists(page):
     scripts = {page.stem, "gpt_ddp"} if page.stem in TINY else TINY
     known = THEIRS.union(torchruns_flags(), *map(flags_of, scripts))
-    assert not flags_in(page.read_text("utf-8")) - known
+    unknown = flags_in(page.read_text("utf-8")) - known
+    assert not [flag for flag in unknown if f'"{flag[2:]}": dict(' not in TOOLS]  # The planner has a table of them.
 
 
 @pytest.mark.parametrize("script", TINY)
@@ -56,8 +58,9 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_table_of_paddlenlps_keys_is_complete():
-    config, page = importlib.import_module("llama_fsdp").Config, (ROOT / "docs" / "llama_fsdp.md").read_text("utf-8")
-    assert not [key for key in (*config.ALIASES, *config.NO_EFFECT) if f"`{key}`" not in page]
+    config = importlib.import_module("llama_fsdp").Config
+    page = (ROOT / "docs" / "pretraining.md").read_text("utf-8")
+    assert not [key for key in (*config.ALIASES, *config.NO_EFFECT, *config.TRANSLATIONS) if f"`{key}`" not in page]
 
 
 @pytest.mark.parametrize("script", TINY)
