@@ -1056,7 +1056,8 @@ class _Watchdog:
     def _watch(self, signals: socket.socket) -> None:
         signals.settimeout(self._TICK)
         interrupted = warned = False
-        position, since = self._position(), time.monotonic()
+        position = self._position()
+        since = time.monotonic()
         while True:
             with suppress(TimeoutError):
                 number = signals.recv(1)
@@ -1069,7 +1070,8 @@ class _Watchdog:
                     notice("stopping as soon as it is safe. Press Ctrl-C again to leave at once.")
                     interrupted = True
             if self._position() != position or _processes_launched() == 1:
-                position, since = self._position(), time.monotonic()
+                position = self._position()
+                since = time.monotonic()
                 warned = False
             waited = time.monotonic() - since
             waiting = f"rank {_rank()} has waited {waited:.0f} s for the other ranks, {self.doing}"
@@ -1682,12 +1684,11 @@ def read_config(path: Path) -> dict[str, Any]:
     if path.suffix.lower() == ".py":
         raise UserError(f"{path} is a program, and settings are never run. Write them as JSON or YAML.")
     text = "".join(read_text(path, str(path)))
-    kind, load, syntax_error = "JSON", json.loads, ValueError
-    if path.suffix.lower() in (".yaml", ".yml"):
-        yaml = _require("yaml", "pyyaml")
-        kind, load, syntax_error = "YAML", yaml.safe_load, yaml.YAMLError
+    kind = "YAML" if path.suffix.lower() in (".yaml", ".yml") else "JSON"
+    yaml = _require("yaml", "pyyaml") if kind == "YAML" else None
+    syntax_error = yaml.YAMLError if yaml else ValueError
     try:
-        settings = load(text)
+        settings = yaml.safe_load(text) if yaml else json.loads(text)
     except RecursionError:
         raise UserError(f"{path} is nested too deep. Settings are a flat list.") from None
     except (ValueError, syntax_error) as error:
@@ -4753,7 +4754,10 @@ class BlendedDataset:
 
 def create_datasets(cfg: PretrainingSettings, tokenizer: Tokenizer) -> tuple[BlendedDataset, Tokens, Tokens]:
     """For training, validation and testing."""
-    weights, train, val, test = [], [], [], []
+    weights = []
+    train = []
+    val = []
+    test = []
     split_by_tokens = []
     for weight, files in find_sources(cfg):
         tokens = load_tokens(cfg, tokenizer, files)

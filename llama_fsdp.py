@@ -615,7 +615,8 @@ def _ulysses_attention(
     group: Any, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *more: Any
 ) -> Tensor:
     """CP: trade all heads at some positions for some heads at all positions. Attend as usual, and trade back."""
-    heads, tokens = 1, 2  # dimensions
+    heads = 1  # the dimensions of q, k and v
+    tokens = 2
     k, v = _repeat_heads(k, v, math.lcm(k.shape[heads], group.size()))  # so that every rank gets one
     q = _AllToAll.apply(q, group, heads, tokens)  # (batch, heads / ranks, all tokens, head_dim)
     k = _AllToAll.apply(k, group, heads, tokens)
