@@ -48,9 +48,11 @@ def steps(run, batches):
         over = threading.Event()
         if run.step == 2:
             threading.Thread(target=watch, args=(seen, over)).start()
-        yield batch
-        over.set()
-        peak = max(peak, *seen)
+        try:
+            yield batch
+        finally:  # The loop leaves its last step by `break`.
+            over.set()
+            peak = max(peak, *seen)
 
 
 plain_steps = common.Run.steps
