@@ -3941,7 +3941,9 @@ def _check_the_fit(tokens: Tokens, files: Iterable[Path], cfg: Settings, tokeniz
     per_character = len(ids) / max(len(tokenizer.decode(ids)), 1)
     unknown = sum(ids.count(tokenizer._ids.get(name, -1)) for name in ("<unk>", "[UNK]")) / len(ids)
     if per_character > 1.2 or unknown > 0.05:
-        fault = f"doesn't know {unknown:.0%} of its tokens" if unknown else f"spends {per_character:.1f} tokens a character"
+        fault = f"spends {per_character:.1f} tokens a character"
+        if unknown > 0.05:
+            fault = f"doesn't know {unknown:.0%} of its tokens"
         notice(f"the tokenizer suits this text badly: it {fault}. scripts/train_tokenizer.py learns one that fits.")
 
 

@@ -754,7 +754,7 @@ def _to_our_names(saved: dict[str, Any]) -> dict[str, Tensor]:
 def _read_saved(saved: common.SavedModel, source: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The weights under our names, and the settings that their shapes don't show."""
     about = saved.about
-    content: dict[str, Any]
+    content: Any
     if saved.is_run:
         content = common.run_weights(saved.path)
     elif saved.path.is_file():

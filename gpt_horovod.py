@@ -293,7 +293,7 @@ def calc_loss_batch(inputs: Tensor, targets: Tensor, model: Any, cfg: Config, de
 def _accumulate_gradients(
     model: Any, inputs: Tensor, targets: Tensor, n_tokens: int, scaler: torch.GradScaler, cfg: Config
 ) -> Tensor:
-    """Compute the gradient of the global batch's mean loss, and start sending it. Returns this worker's sum of losses."""
+    """Compute the gradient of the global batch's mean loss, and start sending it. Returns this worker's summed loss."""
     device = next(model.parameters()).device
     loss_sum = torch.zeros((), device=device)  # stays on the device: reading it would stall a GPU
     for i in range(len(inputs)):

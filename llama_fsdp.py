@@ -802,7 +802,7 @@ class _Pipeline:
             copy = stage.embed_tokens or stage.lm_head
             if copy:
                 other_end = self.layout.pp - 1 - self.layout.place("pp")
-                if isinstance(copy.weight, DTensor):  # TP: an embedding's gradient comes whole, so cut it
+                if isinstance(copy.weight.grad, DTensor):  # TP: an embedding's gradient comes whole, so cut it
                     copy.weight.grad = copy.weight.grad.redistribute(placements=copy.weight.placements)
                 mine = local(copy.weight.grad)
                 theirs = torch.empty_like(mine)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import measure
-from scaling import gpt as two_ranks
 from measure import Result, corpus, execute, in_turn, ours, peer, print_rates
+from scaling import gpt as two_ranks
 
 TARGET = 2.712  # bits per byte: 1.88 nats per character
 QUIET = "--device cpu --log-interval 2 --eval-interval 100000 --save-interval 100000 --max-new-tokens 1"
