@@ -82,6 +82,11 @@ def experts(repeats: int) -> None:
     _compare(repeats, "moe_ep", _flags("--preset laptop", steps=400), "--expert_parallel_degree 2")
 
 
+def wide_experts(repeats: int) -> None:
+    """4 layers of 256 with 2 of 8 experts of 256, at 32 x 128 tokens, under EP 2"""
+    _compare(repeats, "moe_ep", _flags(f"{_LARGER} --expert-dim 256", steps=8), "--expert_parallel_degree 2")
+
+
 def ring(repeats: int) -> None:
     """a Llama of 4 layers of 256 on one window of 4,096 tokens, under ring attention"""
     flags = _flags(f"{_LARGER} --seq-len 4096 --global-batch-size 1", steps=4)
@@ -106,5 +111,6 @@ def cbow_large_batch(repeats: int) -> None:
 
 if __name__ == "__main__":
     print(measure.processor())
-    rows: list[Callable[[int], None]] = [gpt, llama, stage3, pipeline, tensor, beside_transformers, experts, ring]
-    measure.main(__doc__, [*rows, cbow, cbow_large_batch])
+    rows: list[Callable[[int], None]] = [gpt, llama, stage3, pipeline, tensor, beside_transformers]
+    rows += [experts, wide_experts, ring, cbow, cbow_large_batch]
+    measure.main(__doc__, rows)
