@@ -1,10 +1,11 @@
-"""Train in several layouts, and write down each run's peak of allocated memory beside its settings. Linux only.
+"""Train in several layouts, and print each run's peak of allocated memory and every rank's bytes, as JSON. Linux only.
 
     measured.py SCRIPT '{"name": ["flag", ...], ...}'
 
 The first run only warms the libraries up.
 """
 
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -14,6 +15,7 @@ import threading
 from pathlib import Path
 
 import torch.distributed as dist
+from collectives import CountBytes
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from processes import gather_of, set_up  # noqa: E402
@@ -40,19 +42,20 @@ def watch(seen, over):
         seen.append(allocated())
 
 
+@contextlib.contextmanager
+def watching(seen):
+    over = threading.Event()
+    threading.Thread(target=watch, args=(seen, over), daemon=True).start()
+    yield
+    over.set()
+
+
 def steps(run, batches):
-    """Watch the second step, when the optimizer has its averages."""
-    global peak
+    """Count the first step's bytes. Watch the second's memory, when the optimizer has its averages."""
+    measures = {1: counter, 2: watching(seen)}
     for batch in plain_steps(run, batches):
-        seen = [0]
-        over = threading.Event()
-        if run.step == 2:
-            threading.Thread(target=watch, args=(seen, over)).start()
-        try:
+        with measures.get(run.step, contextlib.nullcontext()):
             yield batch
-        finally:  # The loop leaves its last step by `break`.
-            over.set()
-            peak = max(peak, *seen)
 
 
 plain_steps = common.Run.steps
@@ -61,11 +64,12 @@ script = importlib.import_module(sys.argv[1])
 with common.plain_errors():
     set_up(script)
     gather = gather_of(script)
-    for name, flags in json.loads(sys.argv[2]).items():
+    for flags in json.loads(sys.argv[2]).values():
         gc.collect()
         before = allocated()
-        peak = 0
-        common.say(f"=== {name}")
+        seen = []
+        counter = CountBytes()
         script._run_command(script.Config.parse(argv=flags, gather=gather))
-        common.say(f"peak bytes: {max(gather(peak - before))}")
+        figures = {"peak": max(gather(max(seen) - before)), "bytes": gather(counter.counted)}
+        common.say(json.dumps(figures))
 dist.destroy_process_group()

@@ -23,8 +23,8 @@ LLAMA_3_8B |= dict(num_hidden_layers=32, num_attention_heads=32, num_key_value_h
 MIXTRAL = LLAMA_3_8B | dict(model_type="mixtral", vocab_size=32_000, num_local_experts=8, num_experts_per_tok=2)
 TP = "--tensor_parallel_degree 2"
 PP = "--pipeline_parallel_degree 2"
-SMALL = "--preset laptop --device cpu --threads 1 --tokenizer bytes --split 100,0 --max-steps 2 --n-layers 4"
-SMALL += " --emb-dim 192 --seq-len 96 --global-batch-size 8 --batch-size 4 --padded-vocab-size 2048"
+SMALL = "--preset laptop --device cpu --threads 1 --tokenizer bytes --split 100,0 --max-steps 3 --n-layers 4"
+SMALL += " --eval-interval 100 --emb-dim 192 --seq-len 96 --global-batch-size 8 --batch-size 4 --padded-vocab-size 2048"
 LAYOUTS = {
     ("llama_fsdp", 2): ["--batch-size 2", TP, f"{PP} --batch-size 2", "--context_parallel_degree 2"],
     ("llama_fsdp", 4): [
@@ -43,13 +43,13 @@ LAYOUTS = {
 
 
 def launch(script, ranks, variants, corpus, folder):
-    """Each variant's output."""
+    """What was measured in each variant."""
     runs = {"warm-up": f"{SMALL} --emb-dim 32 {variants[0]}"} | {flags: f"{SMALL} {flags}" for flags in variants}
     places = ["--data", str(corpus), "--out-dir", str(folder), "--overwrite"]
     runs = {name: [*flags.split(), *places] for name, flags in runs.items()}
     result = run_program(ROOT / "tests" / "measured.py", [script, json.dumps(runs)], ranks, timeout=900)
     assert result.status == 0, result.out[-1000:] + result.err
-    return result.out.split("=== ")[2:]
+    return [json.loads(line) for line in result.out.splitlines() if line.startswith("{")][1:]
 
 
 def planned(script, ranks, flags):
@@ -57,51 +57,37 @@ def planned(script, ranks, flags):
     return cfg, importlib.import_module(script).checked_layout(cfg, ranks)
 
 
-CASES = [pytest.param(*key, marks=slow) for key in LAYOUTS]
-
-
 @can_measure
-@pytest.mark.parametrize(("script", "ranks"), CASES)
-def test_peak_memory_is_within_20_percent(script, ranks, corpus, tmp_path):
-    ratios = {}
-    for flags, out in zip(
-        LAYOUTS[script, ranks], launch(script, ranks, LAYOUTS[script, ranks], corpus, tmp_path), strict=True
-    ):
+@pytest.mark.parametrize(("script", "ranks"), [pytest.param(*key, marks=slow) for key in LAYOUTS])
+def test_memory_is_within_20_percent_and_bytes_within_5(script, ranks, corpus, tmp_path):
+    variants = LAYOUTS[script, ranks]
+    for flags, measured in zip(variants, launch(script, ranks, variants, corpus, tmp_path), strict=True):
         cfg, layout = planned(script, ranks, flags)
         estimate = importlib.import_module(script).estimate_memory(cfg, layout, cfg.batch_size)
-        ratios[flags] = estimate.total / int(re.search(r"peak bytes: (\d+)", out)[1])
-    print(ratios)
-    assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.2)
+        assert estimate.total == pytest.approx(measured["peak"], rel=0.2), flags
+
+        counted = Counter(measured["bytes"][0])
+        # What one rank's experts send back depends on their load. The mean over the ranks doesn't.
+        counted["all-to-all"] = sum(theirs.get("all-to-all", 0) for theirs in measured["bytes"]) / ranks
+        expected = Counter()
+        for transfer in plan._transfers(cfg, layout, cfg.batch_size):
+            expected[transfer.kind] += transfer.size
+        print(flags, estimate.total / measured["peak"], expected.total() / counted.total())
+        assert expected.total() == pytest.approx(counted.total(), rel=0.05), (flags, counted, expected)
+        for kind in {*counted, *expected}:  # Each kind too, but for the few numbers of votes and norms.
+            assert expected[kind] == pytest.approx(counted[kind], rel=0.05, abs=counted.total() / 100), (flags, kind)
 
 
 @slow
 @can_measure
 def test_the_gpts_estimate_is_within_25_percent(corpus, tmp_path):
-    variants = ["--optimizer adamw", "--drop-rate 0.1 --seq-len 384 --batch-size 1", "--no-chunked-loss --emb-dim 64"]
-    for flags, out in zip(variants, launch("gpt_ddp", 1, variants, corpus, tmp_path), strict=True):
+    variants = ["--optimizer adamw", "--drop-rate 0.1 --seq-len 384 --batch-size 1"]
+    variants.append("--no-chunked-loss --emb-dim 64 --padded-vocab-size 32768")  # So many logits last until sampled.
+    for flags, measured in zip(variants, launch("gpt_ddp", 1, variants, corpus, tmp_path), strict=True):
         cfg = settings(*f"{SMALL} {flags} --overwrite".split())
         estimate = importlib.import_module("gpt_ddp").estimate_memory(cfg, cfg.batch_size)
-        print(flags, estimate.total / int(re.search(r"peak bytes: (\d+)", out)[1]))
-        assert estimate.total == pytest.approx(int(re.search(r"peak bytes: (\d+)", out)[1]), rel=0.25), flags
-
-
-@can_measure
-@pytest.mark.parametrize(("script", "ranks"), CASES)
-def test_bytes_are_within_5_percent(script, ranks, corpus, tmp_path):
-    variants = [f"{flags} --emb-dim 128 --seq-len 16 --max-steps 8 --profile" for flags in LAYOUTS[script, ranks]]
-    for flags, out in zip(variants, launch(script, ranks, variants, corpus, tmp_path), strict=True):
-        counted = {
-            kind: int(size.replace(",", "")) for kind, size in re.findall(r"(\S+) per step: ([\d,]+) bytes", out)
-        }
-        cfg, layout = planned(script, ranks, flags)
-        expected = Counter()
-        for transfer in plan._transfers(cfg, layout, cfg.batch_size):
-            expected[transfer.kind] += transfer.size
-        total = sum(counted.values())
-        print(flags, sum(expected.values()) / total)
-        assert sum(expected.values()) == pytest.approx(total, rel=0.05), (flags, counted, expected)
-        for kind in {*counted, *expected}:  # Each kind too, but for the few numbers of votes and norms.
-            assert expected[kind] == pytest.approx(counted.get(kind, 0), rel=0.05, abs=total / 100), (flags, kind)
+        print(flags, estimate.total / measured["peak"])
+        assert estimate.total == pytest.approx(measured["peak"], rel=0.25), flags
 
 
 def planner(tmp_path, about, *flags, **options):

@@ -10,11 +10,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from collectives import CountBytes, tensors_in
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 sys.path[:0] = [str(Path(__file__).parent.parent / folder) for folder in (".", "scripts")]
 import plan  # noqa: E402
@@ -22,7 +20,6 @@ import plan  # noqa: E402
 import common  # noqa: E402
 import llama_fsdp as script  # noqa: E402
 
-COLLECTIVES = ("allreduce", "all_reduce", "allgather", "all_gather", "reduce_scatter")
 LARGE = 2**20  # bytes; smaller tensors are not followed
 
 
@@ -34,23 +31,15 @@ def is_working_out_a_shape():
     return frame is not None
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(CountBytes):
     def __init__(self):
         super().__init__()
         self.storages = weakref.WeakSet()
         self.peak = 0
-        self.sent = 0
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        if DTensor in types:
-            return NotImplemented  # It comes back, as operations on this rank's pieces.
-        result = function(*arguments, **(options or {}))
-        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-        if "c10d" in function.namespace and any(name in function.__name__ for name in COLLECTIVES):
-            self.sent += max(
-                leaf.nbytes for leaf in tree_leaves([arguments, outputs]) if isinstance(leaf, torch.Tensor)
-            )
-        large = [tensor.untyped_storage() for tensor in outputs if tensor.nbytes > LARGE and not tensor.is_meta]
+        result = super().__torch_dispatch__(function, types, arguments, options)
+        large = [t.untyped_storage() for t in tensors_in(result) if t.nbytes > LARGE and not t.is_meta]
         if large and "wait_tensor" not in function.__name__ and not is_working_out_a_shape():
             self.storages.update(large)
             self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
@@ -80,7 +69,7 @@ with FakeTensorMode(allow_non_fake_inputs=True), tracer:
 figures = {
     "memory": tracer.peak,
     "planned memory": script.estimate_memory(cfg, layout, cfg.batch_size).total,
-    "bytes": tracer.sent,
+    "bytes": tracer.counted.total(),
     "planned bytes": sum(transfer.size for transfer in plan._transfers(cfg, layout, cfg.batch_size)),
 }
 print(json.dumps(figures))
