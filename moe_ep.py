@@ -914,7 +914,7 @@ class _Pipeline:
         loss = torch.empty((), device=inputs.device, requires_grad=True)
         stages: list[Any] = []
         for number, model in self.stages.items():
-            stage = PipelineStage(
+            stage: Any = PipelineStage(
                 model,
                 number,
                 len(_stage_ranks(self.cfg)),
@@ -925,6 +925,8 @@ class _Pipeline:
                 group=self.group,
                 dw_builder=None if _halves_backward(self.cfg) else _nothing_put_off,
             )
+            if inputs.is_cpu:  # torch 2.11 greets each neighbour: at the V's fold itself, which gloo can't.
+                stage._get_init_p2p_neighbors_ops = list
             stages.append(stage)
         if self.cfg._dualpipev:
             return ScheduleDualPipeV(stages, len(inputs), self._weigh, scale_grads=False)
@@ -975,8 +977,9 @@ def _halves_backward(cfg: Config) -> bool:
     """PP: DualPipeV sends a stage's input its gradient at once, and may leave the weights' for an idle moment.
 
     A compiled block can't be halved like that, and a recomputed one would run again for each weight.
+    Nor can torch 2.11 halve an autograd function of our own, such as the loss.
     """
-    return cfg._dualpipev and not (cfg.compile or cfg.recompute)
+    return cfg._dualpipev and not (cfg.compile or cfg.recompute) and torch.__version__ >= "2.13"
 
 
 def _nothing_put_off() -> Callable[[], None]:
