@@ -283,6 +283,27 @@ def _seed_from(*key: Any) -> int:
     return int(digest(*key)[:15], 16)  # 60 bits
 
 
+_STEPS_PER_DOUBLING = 2000  # of float16's loss scale
+
+
+def first_loss_scale(cfg: "PretrainingSettings", checkpoint: dict[str, Any]) -> float:
+    """What the loss is multiplied by at the start of a launch."""
+    if cfg.dtype != "float16":
+        return 1.0
+    if checkpoint and checkpoint["settings"]["dtype"] == "float16":
+        return checkpoint["loss_scale"]
+    return cfg.scale_loss
+
+
+def next_loss_scale(cfg: "PretrainingSettings", loss_scale: float, grad_norm: Tensor, step: int) -> float:
+    """Halve it after an overflow, and now and then try twice as much."""
+    if cfg.dtype != "float16":
+        return 1.0
+    if not grad_norm.isfinite():
+        return loss_scale / 2
+    return loss_scale if step % _STEPS_PER_DOUBLING else 2 * loss_scale
+
+
 def learning_rate(cfg: "Settings", step: int, decay_steps: int = 0) -> float:
     """The rate for optimizer step 1, 2, ...: a linear warm-up, then decay to --min-lr (book D.1, D.2)."""
     if step <= cfg.warmup_steps:

@@ -962,7 +962,7 @@ def train(start: Path | None, tokenizer: common.Tokenizer, cfg: Config, device: 
     model = build_model(cfg, mesh, device, start)
     optimizer = common.adamw(cfg, model.parameters())
     passes = Passes(model, cfg, mesh, device)
-    loss_scale = _first_loss_scale(cfg, checkpoint)  # In float16 it keeps small gradients above 0. Otherwise it is 1.
+    loss_scale = common.first_loss_scale(cfg, checkpoint)  # In float16 it keeps small gradients above 0. Else it is 1.
     if checkpoint:
         load_shards(training_state(model, optimizer), checkpoint)
         dataset.taken = checkpoint["taken"]
@@ -987,7 +987,7 @@ def train(start: Path | None, tokenizer: common.Tokenizer, cfg: Config, device: 
         loss_sum = passes(inputs, targets, weight=loss_scale * layout.gradient_ranks / n_tokens)
         lr = common.learning_rate(cfg, run.step, cfg.decay_steps)
         grad_norm = clip_and_step(model, optimizer, lr, loss_scale, cfg, mesh)
-        loss_scale = _next_loss_scale(cfg, loss_scale, grad_norm, run.step)
+        loss_scale = common.next_loss_scale(cfg, loss_scale, grad_norm, run.step)
 
         if run.due(cfg.log_interval):
             [total_loss] = sum_over_ranks(loss_sum)  # FSDP, CP: the whole batch's
@@ -1091,7 +1091,6 @@ Config.PRESETS = {
 _FOR_ONE_PROCESS = ("sample", "export", "prepare")
 _DEGREES = ("tensor_parallel_degree", "sep_parallel_degree", "context_parallel_degree", "pipeline_parallel_degree")
 _VOCABULARY_MULTIPLE = 128  # suits GPUs, and splits evenly under TP
-_STEPS_PER_DOUBLING = 2000  # of float16's loss scale
 
 
 def _work_out_the_rest(cfg: Config) -> None:
@@ -1214,22 +1213,6 @@ def micro_batches(passes: int, cfg: Config) -> int:
     while cfg.virtual_pp_degree > 1 and passes % max(passes // cfg.pipeline_parallel_degree, 1):
         passes += 1
     return passes
-
-
-def _first_loss_scale(cfg: Config, checkpoint: dict[str, Any]) -> float:
-    if cfg.dtype != "float16":
-        return 1.0
-    if checkpoint and checkpoint["settings"]["dtype"] == "float16":
-        return checkpoint["loss_scale"]
-    return cfg.scale_loss
-
-
-def _next_loss_scale(cfg: Config, loss_scale: float, grad_norm: Tensor, step: int) -> float:
-    if cfg.dtype != "float16":
-        return 1.0
-    if not grad_norm.isfinite():
-        return loss_scale / 2
-    return loss_scale if step % _STEPS_PER_DOUBLING else 2 * loss_scale
 
 
 #####################################

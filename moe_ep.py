@@ -1129,7 +1129,7 @@ def _train(start: Path | None, tokenizer: common.Tokenizer, cfg: Config, meshes:
     stages = _build_stages(cfg, meshes, start)
     optimizer = common.adamw(cfg, stages.parameters())
     passes = _Passes(stages, cfg, meshes)
-    loss_scale = _first_loss_scale(cfg, checkpoint)  # In float16 it keeps small gradients above 0. Otherwise it is 1.
+    loss_scale = common.first_loss_scale(cfg, checkpoint)  # In float16 it keeps small gradients above 0. Else it is 1.
     if checkpoint:
         _load_shards(stages, optimizer, checkpoint)
         dataset.taken = checkpoint["taken"]
@@ -1155,7 +1155,7 @@ def _train(start: Path | None, tokenizer: common.Tokenizer, cfg: Config, meshes:
         loss_sum = passes.train(inputs, targets, weight=loss_scale * layout.data_ranks / n_tokens)
         lr = common.learning_rate(cfg, run.step, cfg.decay_steps)
         grad_norm = _clip_and_step(passes, optimizer, lr, loss_scale)
-        loss_scale = _next_loss_scale(cfg, loss_scale, grad_norm, run.step)
+        loss_scale = common.next_loss_scale(cfg, loss_scale, grad_norm, run.step)
         shares = _rebalance(passes)
 
         if run.due(cfg.log_interval):
@@ -1261,7 +1261,6 @@ Config.PRESETS = {
 # fmt: on
 _FOR_ONE_PROCESS = ("sample", "export", "prepare")
 _VOCABULARY_MULTIPLE = 128  # suits GPUs
-_STEPS_PER_DOUBLING = 2000  # of float16's loss scale
 
 
 def _work_out_the_rest(cfg: Config) -> None:
@@ -1386,22 +1385,6 @@ def _leave_a_micro_batch_for_each_stage(cfg: Config, layout: Layout) -> None:
             f"{n_stages} pipeline stages need as many micro-batches, and there are {passes}. "
             f"Use --batch-size {largest} with a --global-batch-size of {smallest} or more."
         )
-
-
-def _first_loss_scale(cfg: Config, checkpoint: dict[str, Any]) -> float:
-    if cfg.dtype != "float16":
-        return 1.0
-    if checkpoint and checkpoint["settings"]["dtype"] == "float16":
-        return checkpoint["loss_scale"]
-    return cfg.scale_loss
-
-
-def _next_loss_scale(cfg: Config, loss_scale: float, grad_norm: Tensor, step: int) -> float:
-    if cfg.dtype != "float16":
-        return 1.0
-    if not grad_norm.isfinite():
-        return loss_scale / 2
-    return loss_scale if step % _STEPS_PER_DOUBLING else 2 * loss_scale
 
 
 #####################################
